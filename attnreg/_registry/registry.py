@@ -1,0 +1,90 @@
+"""A set of backends by name."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import EntryPoint, entry_points
+from typing import Self
+
+import pluggy
+
+from attnreg._errors import PluginError, describe
+from attnreg._registry.hooks import PROJECT
+from attnreg._registry.plugin import Plugin
+from attnreg._specs.validate import normalize, suggest
+
+
+@dataclass(frozen=True)
+class LoadFailure:
+    """An entry point that gave no backend, and why."""
+
+    name: str
+    origin: str
+    cause: str
+
+
+class Registry:
+    """Backends by name. Iterating gives each `Plugin`.
+
+    Args:
+        plugins: Modules or objects with hooks. For the installed ones, use `discover`.
+
+    Attributes:
+        failures: The entry points that did not load.
+    """
+
+    def __init__(self, plugins: Iterable[object] = ()) -> None:
+        self._plugins: dict[str, Plugin] = {}
+        self.failures: list[LoadFailure] = []
+        for plugin in plugins:
+            self.register(plugin)
+
+    @classmethod
+    def discover(cls) -> Self:
+        """A new registry of the `attnreg` entry points. One that fails stops no other."""
+        registry = cls()
+        for entry in sorted(entry_points(group=PROJECT), key=_load_order):
+            origin = f"{entry.value} ({entry.dist.name})" if entry.dist else entry.value
+            try:
+                # Standard output may be carrying JSON.
+                with contextlib.redirect_stdout(sys.stderr):
+                    registry.register(entry.load(), origin=origin)
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                cause = str(error) if isinstance(error, PluginError) else describe(error)
+                registry.failures.append(LoadFailure(normalize(entry.name), origin, cause))
+        return registry
+
+    def register(self, plugin: object, *, origin: str = "registered in code") -> Plugin:
+        """Add a module or object with hooks.
+
+        Raises:
+            PluginError: Its hooks break the contract, or its name is taken.
+        """
+        try:
+            loaded = Plugin(plugin, origin)
+        except pluggy.PluginValidationError as error:
+            raise PluginError(describe(error)) from error
+        if holder := self._plugins.get(loaded.name):
+            raise PluginError(f"duplicate name: {loaded.name!r} is taken by {holder.origin}")
+        self._plugins[loaded.name] = loaded
+        return loaded
+
+    def __getitem__(self, name: str) -> Plugin:
+        """The plugin of this name. If it failed to load, the error gives the cause."""
+        if plugin := self._plugins.get(normalize(name)):
+            return plugin
+        for failure in self.failures:
+            if failure.name == normalize(name):
+                raise PluginError(f"backend {name!r} failed to load: {failure.cause}")
+        raise PluginError(f"unknown backend {name!r}; {suggest(name, self._plugins)}")
+
+    def __iter__(self) -> Iterator[Plugin]:
+        return iter(self._plugins.values())
+
+
+def _load_order(entry: EntryPoint) -> tuple[bool, str, str]:
+    """Our own first, so that installing a plugin never changes what a known name means."""
+    return (entry.dist is None or entry.dist.name != PROJECT, entry.name, entry.value)

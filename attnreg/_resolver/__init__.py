@@ -1,0 +1,1 @@
+"""From layer specs and a config to a plan."""

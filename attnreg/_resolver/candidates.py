@@ -1,0 +1,110 @@
+"""Who could serve one group, and why the others cannot."""
+
+from dataclasses import dataclass, field
+
+from attnreg._errors import ConfigError, PluginError
+from attnreg._registry.registry import Registry
+from attnreg._resolver.plan import Choice, Offer, Rejection
+from attnreg._specs.config import EVERY_GROUP, Config
+from attnreg._specs.layers import Spec
+from attnreg._specs.report import Refusal
+
+
+@dataclass
+class Candidates:
+    """One group's options.
+
+    Attributes:
+        named: Whether the user named the backend.
+    """
+
+    named: bool
+    choices: list[Choice] = field(default_factory=list)
+    rejected: list[Rejection] = field(default_factory=list)
+
+
+class Survey:
+    """Asks a registry's plugins about the groups of one model.
+
+    Attributes:
+        faults: Plugins that failed to load or to report. They may have been the better choice.
+    """
+
+    def __init__(self, registry: Registry, config: Config) -> None:
+        self._registry = registry
+        self._config = config
+        self._unavailable: dict[str, str | None] = {}
+        self._selectors_used: set[tuple[str, str]] = set()
+        self.faults = {
+            f"plugin {failure.name} failed to load: {failure.cause}": None
+            for failure in registry.failures
+        }
+
+    def candidates(self, index: int, spec: Spec) -> Candidates:
+        decode = self._named("backend", index, spec)
+        prefill = self._named("prefill_backend", index, spec)
+        names = [decode] if decode else [plugin.name for plugin in self._registry]
+        found = Candidates(named=decode is not None)
+        for name in names:
+            choice = self._choice(name, prefill, spec)
+            if isinstance(choice, Refusal):
+                found.rejected.append(Rejection(name, choice.reasons))
+            else:
+                found.choices.append(choice)
+        return found
+
+    def check_names_were_used(self) -> None:
+        """Refuse a backend that was named for a group that the model does not have."""
+        for option in ("backend", "prefill_backend"):
+            for selector, name in getattr(self._config, option):
+                if (option, selector) not in self._selectors_used:
+                    groups = "any group" if selector == EVERY_GROUP else f"group {selector!r}"
+                    raise ConfigError(
+                        f"{option} names {name} for {groups}, which applies to no layer "
+                        "of this model"
+                    )
+
+    def _named(self, option: str, index: int, spec: Spec) -> str | None:
+        names: dict[str, str] = dict(getattr(self._config, option))
+        for selector in (str(index), spec.kind, EVERY_GROUP):
+            if selector not in names:
+                continue
+            plugin = self._registry[names[selector]]
+            # One name for a hybrid means its attention layers, or else its state layers.
+            families = {kind == "state" for kind in plugin.info.kinds}
+            if selector != EVERY_GROUP or (spec.kind == "state") in families:
+                self._selectors_used.add((option, selector))
+                return plugin.name
+        return None
+
+    def _choice(self, name: str, prefill_name: str | None, spec: Spec) -> Choice | Refusal:
+        decode = self._offer(name, spec)
+        if isinstance(decode, Refusal):
+            return decode
+        prefill_name = prefill_name or decode.support.prefill_with or name
+        prefill = decode if prefill_name == name else self._offer(prefill_name, spec)
+        if isinstance(prefill, Offer) and prefill.support.prefill_with:
+            prefill = Refusal("only decodes")
+        if isinstance(prefill, Refusal):
+            return Refusal(*(f"for prefill, {prefill_name}: {why}" for why in prefill.reasons))
+        return Choice(decode, prefill)
+
+    def _offer(self, name: str, spec: Spec) -> Offer | Refusal:
+        config = self._config
+        try:
+            plugin = self._registry[name]
+            report = plugin.report(config, spec)
+        except PluginError as error:
+            self.faults[f"plugin {name} is at fault: {error}"] = None
+            return Refusal(str(error))
+        if isinstance(report, Refusal):
+            return report
+        if config.page_size and not report.kernel_page(config.page_size):
+            sizes = ", ".join(map(str, sorted(report.page_sizes)))
+            return Refusal(f"none of its page sizes ({sizes}) divides {config.page_size}")
+        if config.device.detected:
+            if name not in self._unavailable:
+                self._unavailable[name] = plugin.unavailable(config)
+            if reason := self._unavailable[name]:
+                return Refusal(reason)
+        return Offer(plugin.name, report)

@@ -1,0 +1,70 @@
+"""Plans as plain text."""
+
+import itertools
+from collections.abc import Sequence
+
+from attnreg._resolver.plan import Group, Plan
+from attnreg._specs.layers import Spec, StateSpec
+
+
+def explain_plan(plan: Plan) -> str:
+    config = plan.config
+    asked = f" ({config.mode} was asked for)" if plan.mode != config.mode else ""
+    memory = [f"pages of {plan.page_size} tokens, {_size(plan.bytes_per_page)} each"]
+    if plan.bytes_per_slot:
+        memory.append(f"{_size(plan.bytes_per_slot)} of state a request")
+    memory.append(f"{_size(plan.workspace_bytes)} of workspace")
+    cache = f", {config.kv_dtype} cache" if config.fp8_kv else ""
+    lines = [
+        f"mode          {plan.mode}{asked}",
+        f"device        {config.device.name}, {config.dtype}{cache}",
+        f"decode sizes  {' '.join(map(str, plan.decode_sizes)) or 'none'}",
+        f"mixed sizes   {' '.join(map(str, plan.mixed_sizes)) or 'none'}",
+        f"memory        {'; '.join(memory)}",
+        *(f"\n{explain_group(group)}" for group in plan.groups),
+    ]
+    notes = [
+        *(f"downgrade: {downgrade}" for downgrade in plan.downgrades),
+        *(f"warning: {warning}" for warning in plan.warnings),
+    ]
+    return "\n".join([*lines, "", *notes]).rstrip()
+
+
+def explain_group(group: Group) -> str:
+    lines = [f"{group}: {_describe(group.spec)}", f"  layers   {_ranges(group.layers)}"]
+    if choice := group.choice:
+        names = choice.decode.backend
+        if choice.prefill != choice.decode:
+            names += f" for decode, {choice.prefill.backend} for prefill"
+        lines.append(f"  backend  {names}")
+        lines.append(f"  support  {choice.level.name}: {choice.limit.support.reason}")
+    else:
+        lines.append("  backend  none")
+    lines += [f"  not {each.backend}: {'; '.join(each.reasons)}" for each in group.rejected]
+    return "\n".join(lines)
+
+
+def _describe(spec: Spec) -> str:
+    if isinstance(spec, StateSpec):
+        parts = ["x".join(map(str, tensor.shape)) for tensor in spec.tensors]
+    else:
+        parts = [f"{spec.num_heads} heads", f"{spec.num_kv_heads} KV heads"]
+        parts.append(f"head size {spec.head_dim}")
+        if spec.latent:
+            parts.append(f"a latent of {spec.key_dim}")
+        if spec.window:
+            parts.append(f"window {spec.window}")
+    return ", ".join([*parts, *spec.features])
+
+
+def _ranges(layers: Sequence[int]) -> str:
+    """`[0, 1, 2, 5]` as `0-2 5`."""
+    runs = [
+        [layer for _, layer in run]
+        for _, run in itertools.groupby(enumerate(layers), lambda pair: pair[1] - pair[0])
+    ]
+    return " ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.0f} KiB"

@@ -1,0 +1,106 @@
+"""The resolver's entry point."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from attnreg._errors import AttnregWarning, ConfigError, PlanError
+from attnreg._registry.registry import Registry
+from attnreg._resolver.candidates import Candidates, Survey
+from attnreg._resolver.downgrades import ModeLimits
+from attnreg._resolver.explain import explain_group
+from attnreg._resolver.plan import Choice, Group, NoBackendError, Plan
+from attnreg._resolver.selection import ModeRule, explain_loss, select
+from attnreg._resolver.sizes import capture_sizes
+from attnreg._specs.config import Config
+from attnreg._specs.layers import Layer, group_layers
+
+
+def resolve(
+    layers: Sequence[Layer], config: Config | None = None, *, registry: Registry | None = None
+) -> Plan:
+    """Choose backends, a page size, a graph mode and capture sizes for a model.
+
+    Each of the plan's downgrades and warnings is also issued as an `AttnregWarning`.
+
+    Args:
+        layers: One entry for each layer of the model, before any tensor-parallel split.
+        config: By default, the defaults on the detected device.
+        registry: By default, the installed plugins.
+
+    Raises:
+        NoBackendError: No backend can serve some group.
+        PlanError: Under `strict`, the mode asked for cannot be had.
+    """
+    config = Config() if config is None else config
+    if not isinstance(config, Config):
+        raise ConfigError(f"config must be an attnreg.Config, not {config!r}")
+    plan = make_plan(layers, config, Registry.discover() if registry is None else registry)
+    for downgrade in plan.downgrades:
+        message = f"{config.mode} was downgraded to {plan.mode}: {downgrade}"
+        warnings.warn(message, AttnregWarning, stacklevel=2)
+    for message in plan.warnings:
+        warnings.warn(message, AttnregWarning, stacklevel=2)
+    return plan
+
+
+def make_plan(layers: Sequence[Layer], config: Config, registry: Registry) -> Plan:
+    """`resolve`, for callers that show the plan's downgrades and warnings themselves."""
+    survey = Survey(registry, config)
+    groups = [
+        Group(index, spec.shard(config.tp), tuple(members), None, ())
+        for index, (spec, members) in enumerate(group_layers(layers).items())
+    ]
+    candidates = [survey.candidates(group.index, group.spec) for group in groups]
+    survey.check_names_were_used()
+
+    limits = ModeLimits(config, sum(len(g.layers) for g in groups) + len(config.uncapturable))
+    options = [found.choices for found in candidates if found.choices]
+    selection = select(options, config.page_size, limits.mode_for)
+    winners = iter(selection.choices)
+    groups = [
+        _settle(group, found, next(winners), selection.page_size, limits.mode_for)
+        if found.choices
+        else replace(group, rejected=tuple(found.rejected))
+        for group, found in zip(groups, candidates, strict=True)
+    ]
+    if unserved := [explain_group(group) for group in groups if group.choice is None]:
+        lines = [f"no backend can serve this model on {config.device.name}:", *unserved]
+        raise NoBackendError("\n".join([*lines, *survey.faults]), tuple(groups))
+
+    mode = limits.mode_for(selection.level)
+    downgrades = tuple(limits.downgrades(groups))
+    if config.strict and downgrades:
+        causes = "".join(f"\n  {downgrade}" for downgrade in downgrades)
+        raise PlanError(f"strict: {config.mode} would be downgraded to {mode}:{causes}")
+    sizes = capture_sizes(config, mode, limits.breaks)
+    return Plan(
+        config=config,
+        mode=mode,
+        page_size=selection.page_size,
+        num_layers=len(layers),
+        groups=tuple(groups),
+        decode_sizes=sizes.decode,
+        mixed_sizes=sizes.mixed,
+        downgrades=downgrades,
+        warnings=(*_last_resorts(groups, candidates), *sizes.warnings, *survey.faults),
+    )
+
+
+def _settle(
+    group: Group, found: Candidates, winner: Choice, page_size: int, mode_for: ModeRule
+) -> Group:
+    losers = [
+        explain_loss(choice, winner, page_size, mode_for)
+        for choice in found.choices
+        if choice is not winner
+    ]
+    return replace(group, choice=winner, rejected=(*losers, *found.rejected))
+
+
+def _last_resorts(groups: Sequence[Group], candidates: Sequence[Candidates]) -> Iterator[str]:
+    for group, found in zip(groups, candidates, strict=True):
+        for offer in group.served_by.offers:
+            if offer.support.last_resort:
+                why = "was asked for" if found.named else "is all that can serve it"
+                yield f"{group} will be slow: {offer.backend}, a last resort, {why}"

@@ -1,0 +1,1 @@
+"""Frozen plain data that describes models, devices and backends. Nothing here loads torch."""

@@ -1,0 +1,98 @@
+"""The device that a plan is made for: detected, or named on a machine that lacks it."""
+
+import re
+from dataclasses import dataclass
+from typing import Self
+
+from attnreg._errors import ConfigError
+from attnreg._specs.validate import choose, normalize
+
+# Older NPU stacks have 2,048 streams and spend at least one on each graph.
+_NPU_MAX_GRAPHS = 1800
+# For a bare `sm90`: at least as many as any real chip has, so that sizes are upper bounds.
+_MOST_SMS = 192
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """What backends need to know of the hardware.
+
+    Attributes:
+        name: A label for people.
+        platform: The torch device type: `cpu`, `cuda` or `npu`.
+        capability: The CUDA compute capability as one number, such as 90; 0 elsewhere.
+        sm_count: CUDA multiprocessors; 0 elsewhere.
+        max_graphs: How many graphs the device can hold, where that is limited.
+        detected: Whether this is the machine at hand. Only then are backends asked whether
+            they are installed.
+    """
+
+    name: str
+    platform: str
+    capability: int = 0
+    sm_count: int = 0
+    max_graphs: int | None = None
+    detected: bool = False
+
+    @classmethod
+    def named(cls, name: str) -> "Device":
+        """A known device such as `h100`, or a compute capability such as `sm90`."""
+        if isinstance(name, str) and (match := re.fullmatch(r"sm_?(\d{2,3})a?", normalize(name))):
+            return _cuda(f"sm{match[1]}", int(match[1]), _MOST_SMS)
+        try:
+            return NAMED_DEVICES[choose("device", name, NAMED_DEVICES)]
+        except ConfigError as error:
+            raise ConfigError(f"{error}, or a compute capability such as sm90") from None
+
+    @classmethod
+    def detect(cls, device: object = None) -> Self:
+        """A torch device of this machine; by default its accelerator, or else the CPU.
+
+        This loads torch.
+        """
+        import torch
+
+        default = torch.accelerator.current_accelerator(check_available=True)
+        if device is None:
+            device = default if default and default.type in ("cuda", "npu") else "cpu"
+        where = torch.device(str(device))
+        if where.type == "cpu":
+            return cls(name="cpu", platform="cpu", detected=True)
+        if default is None or default.type != where.type:
+            raise ConfigError(f"torch finds no {where.type} device on this machine")
+        if where.type == "cuda":
+            gpu = torch.cuda.get_device_properties(where)
+            return cls(
+                name=gpu.name,
+                platform="cuda",
+                capability=10 * gpu.major + gpu.minor,
+                sm_count=gpu.multi_processor_count,
+                detected=True,
+            )
+        if where.type == "npu":
+            name = torch.get_device_module(where).get_device_name(where)
+            return cls(name=name, platform="npu", max_graphs=_NPU_MAX_GRAPHS, detected=True)
+        raise ConfigError(f"attnreg runs on cpu, cuda and npu devices, not on {where.type}")
+
+    def matches(self, other: "Device") -> bool:
+        """Whether a plan made for this device holds on `other`."""
+        return (self.platform, self.capability) == (other.platform, other.capability)
+
+
+def _cuda(name: str, capability: int, sm_count: int) -> Device:
+    return Device(name=name, platform="cuda", capability=capability, sm_count=sm_count)
+
+
+NAMED_DEVICES = {
+    device.name: device
+    for device in (
+        Device(name="cpu", platform="cpu"),
+        _cuda("a100", 80, 108),
+        _cuda("rtx4090", 89, 128),
+        _cuda("h100", 90, 132),
+        _cuda("h200", 90, 132),
+        _cuda("b200", 100, 148),
+        _cuda("rtx5090", 120, 170),
+        Device(name="ascend-910b", platform="npu", max_graphs=_NPU_MAX_GRAPHS),
+    )
+}

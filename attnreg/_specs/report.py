@@ -1,0 +1,126 @@
+"""What a plugin says of its backend."""
+
+import enum
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from attnreg._errors import ConfigError
+from attnreg._specs.layers import KINDS
+from attnreg._specs.modes import GraphSupport
+from attnreg._specs.validate import check_count, check_strings, choose, normalize
+
+CONTRACT = 1
+"""The version of the plugin contract that this release speaks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackendInfo:
+    """A backend's name, and the outer bounds of what it does.
+
+    The registry refuses on the backend's behalf whatever is not listed here, so a feature that
+    a plugin has never heard of cannot be dropped.
+
+    Attributes:
+        name: What users call it.
+        summary: One line for listings.
+        contract: The version of the plugin contract that it was written for. Write the number.
+        kinds: The layer kinds that it serves.
+        features: Those that it honours of `soft_cap`, `sinks`, `temperature`, `fp8_kv` and a
+            spec's `needs`.
+        platforms: The torch device types that it runs on.
+        libraries: Distributions whose versions a check report should name.
+    """
+
+    name: str
+    summary: str
+    contract: int
+    kinds: Collection[str] = ("full",)
+    features: Collection[str] = ()
+    platforms: Collection[str] = ("cpu", "cuda", "npu")
+    libraries: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z][\w.-]*", self.name, re.ASCII):
+            raise ConfigError(f"a backend's name is letters, digits, '_' and '-': {self.name!r}")
+        object.__setattr__(self, "name", normalize(self.name))
+        for name in ("kinds", "features", "platforms", "libraries"):
+            values = getattr(self, name)
+            values = sorted(values) if isinstance(values, set | frozenset) else values
+            object.__setattr__(self, name, check_strings(name, values))
+        object.__setattr__(self, "kinds", tuple(choose("kind", each, KINDS) for each in self.kinds))
+
+
+class Padding(enum.StrEnum):
+    """The KV length that a backend needs a padding request to have."""
+
+    EMPTY = "EMPTY"
+    """Zero, with no pages."""
+    QUERY = "QUERY"
+    """Its query length, on the scratch page."""
+
+
+class CacheLayout(enum.StrEnum):
+    """The strides that a backend accepts in a `[pages, page, heads, dim]` cache."""
+
+    STRIDED = "STRIDED"
+    """Any, with a contiguous last dimension."""
+    MATCHED = "MATCHED"
+    """The same, with equal strides in keys and values."""
+    CONTIGUOUS = "CONTIGUOUS"
+    """Keys and values are each contiguous."""
+
+
+@dataclass(frozen=True)
+class Support:
+    """A backend's offer to serve one KV group under one config.
+
+    Attributes:
+        level: Which batches it can serve inside a graph.
+        reason: Why the level is what it is. Shown with any downgrade that it causes.
+        priority: Among backends that give the same mode, the highest is chosen.
+        last_resort: Chosen only when nothing else serves, and then with a warning.
+        page_sizes: The kernel's page sizes, best first; empty for any. An engine's larger page
+            is split into kernel pages.
+        layout: The cache strides that it accepts.
+        padding: What padding requests must look like.
+        workspace_bytes: Scratch memory, zeroed once and shared by this backend's groups.
+        prefill_with: For a backend that only decodes, the one that takes the other steps.
+    """
+
+    level: GraphSupport = GraphSupport.NEVER
+    reason: str = "it declares no graph support"
+    priority: int = 0
+    last_resort: bool = False
+    page_sizes: tuple[int, ...] = ()
+    layout: CacheLayout = CacheLayout.STRIDED
+    padding: Padding = Padding.QUERY
+    workspace_bytes: int = 0
+    prefill_with: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "level", GraphSupport.parse(self.level))
+        object.__setattr__(self, "page_sizes", tuple(self.page_sizes))
+        object.__setattr__(self, "layout", CacheLayout(self.layout))
+        object.__setattr__(self, "padding", Padding(self.padding))
+        check_count("priority", self.priority, least=-(2**31))
+        check_count("workspace_bytes", self.workspace_bytes, least=0, most=2**40)
+        for size in self.page_sizes:
+            check_count("each of page_sizes", size)
+
+    def kernel_page(self, page_size: int) -> int | None:
+        """The largest of the kernel's page sizes that divides `page_size`, if any does."""
+        sizes = self.page_sizes or (page_size,)
+        return max((size for size in sizes if page_size % size == 0), default=None)
+
+
+@dataclass(frozen=True, init=False)
+class Refusal:
+    """Every reason why a backend cannot serve a group."""
+
+    reasons: tuple[str, ...]
+
+    def __init__(self, *reasons: str) -> None:
+        if not reasons:
+            raise ConfigError("a refusal needs a reason")
+        object.__setattr__(self, "reasons", check_strings("reasons", reasons))

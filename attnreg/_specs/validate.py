@@ -1,0 +1,50 @@
+"""Checks that the specs share, each raising an error that names the field."""
+
+import difflib
+import math
+from collections.abc import Collection
+
+from attnreg._errors import ConfigError
+
+
+def normalize(name: str) -> str:
+    """Names are read in any letter case, with `-` or `_`."""
+    return name.strip().lower().replace("-", "_")
+
+
+def suggest(name: str, known: Collection[str]) -> str:
+    """The end of an "unknown name" message: the nearest name, and all of them."""
+    spellings = {normalize(each): each for each in known}
+    nearest = difflib.get_close_matches(normalize(name), spellings, n=1)
+    hint = f"did you mean {spellings[nearest[0]]}? " if nearest else ""
+    return f"{hint}Choose from: {', '.join(known)}"
+
+
+def choose(field: str, name: object, known: Collection[str]) -> str:
+    """The member of `known` that `name` spells."""
+    for candidate in known:
+        if isinstance(name, str) and normalize(candidate) == normalize(name):
+            return candidate
+    raise ConfigError(f"unknown {field} {name!r}; {suggest(str(name), known)}")
+
+
+def check_count(field: str, value: object, *, least: int = 1, most: int = 2**31 - 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise ConfigError(f"{field} must be a whole number from {least} to {most:,}, not {value!r}")
+
+
+def check_positive(field: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ConfigError(f"{field} must be a positive, finite number, not {value!r}")
+
+
+def check_flag(field: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{field} must be True or False, not {value!r}")
+
+
+def check_strings(field: str, values: object) -> tuple[str, ...]:
+    """`values` as a tuple. A lone string is refused: it would be read letter by letter."""
+    if not isinstance(values, list | tuple) or not all(isinstance(each, str) for each in values):
+        raise ConfigError(f"{field} must be a list of strings, not {values!r}")
+    return tuple(values)
