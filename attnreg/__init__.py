@@ -1,0 +1,129 @@
+"""A registry of attention backends for LLM inference, with graph capture and replay.
+
+Importing this package and resolving a plan load no torch. The runtime's names load it on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from attnreg._errors import (
+    AttnregError,
+    AttnregWarning,
+    CaptureError,
+    ConfigError,
+    HostReadError,
+    ModelError,
+    PlanError,
+    PluginError,
+    StepError,
+    VerificationError,
+)
+from attnreg._registry.hooks import hookimpl
+from attnreg._registry.registry import Registry
+from attnreg._resolver.plan import NoBackendError, Plan
+from attnreg._resolver.resolve import resolve
+from attnreg._specs.config import Config
+from attnreg._specs.device import Device
+from attnreg._specs.layers import AttentionSpec, Latent, Layer, Spec, StateSpec, StateTensor
+from attnreg._specs.modes import GraphMode, GraphSupport, resolve_mode
+from attnreg._specs.report import BackendInfo, CacheLayout, Padding, Refusal, Support
+
+if TYPE_CHECKING:
+    from attnreg._runtime import (
+        AttentionBackend,
+        AttentionCall,
+        Backend,
+        BackendContext,
+        Batch,
+        Cache,
+        Driver,
+        GraphKey,
+        KVCache,
+        Mixer,
+        PreparedStep,
+        RecordedDriver,
+        Runner,
+        Runtime,
+        StateCall,
+        Stats,
+        Step,
+        StepShape,
+        StepTensors,
+        StreamDriver,
+        TokenInput,
+        attention,
+        eagerly,
+        opaque,
+        recurrent,
+        without_cache,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("hf", "kit"):
+            return importlib.import_module(f"attnreg.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'attnreg' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module("attnreg._runtime"), name)
+        return globals()[name]
+
+
+__all__ = [
+    "AttentionBackend",
+    "AttentionCall",
+    "AttentionSpec",
+    "AttnregError",
+    "AttnregWarning",
+    "Backend",
+    "BackendContext",
+    "BackendInfo",
+    "Batch",
+    "Cache",
+    "CacheLayout",
+    "CaptureError",
+    "Config",
+    "ConfigError",
+    "Device",
+    "Driver",
+    "GraphKey",
+    "GraphMode",
+    "GraphSupport",
+    "HostReadError",
+    "KVCache",
+    "Latent",
+    "Layer",
+    "Mixer",
+    "ModelError",
+    "NoBackendError",
+    "Padding",
+    "Plan",
+    "PlanError",
+    "PluginError",
+    "PreparedStep",
+    "RecordedDriver",
+    "Refusal",
+    "Registry",
+    "Runner",
+    "Runtime",
+    "Spec",
+    "StateCall",
+    "StateSpec",
+    "StateTensor",
+    "Stats",
+    "Step",
+    "StepError",
+    "StepShape",
+    "StepTensors",
+    "StreamDriver",
+    "Support",
+    "TokenInput",
+    "VerificationError",
+    "attention",
+    "eagerly",
+    "hookimpl",
+    "opaque",
+    "recurrent",
+    "resolve",
+    "resolve_mode",
+    "without_cache",
+]

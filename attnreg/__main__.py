@@ -1,0 +1,3 @@
+from attnreg._cli import main
+
+main()

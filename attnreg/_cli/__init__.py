@@ -1,0 +1,31 @@
+"""The `attnreg` command."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from attnreg._cli.backends import backends
+from attnreg._cli.output import note
+from attnreg._errors import AttnregError
+
+app = typer.Typer(
+    help="Attention backends and graph modes for LLM inference.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.callback()(lambda: None)
+app.command()(backends)
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run a command. A refusal exits with status 2 and its cause."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: note("warning", str(message))
+            app(args, prog_name="attnreg")
+    except AttnregError as error:
+        note("error", str(error))
+        sys.exit(2)

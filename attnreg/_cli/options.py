@@ -1,0 +1,86 @@
+"""The options that commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from attnreg._errors import ConfigError
+from attnreg._specs.config import EVERY_GROUP
+from attnreg._specs.device import NAMED_DEVICES
+
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+DEVICE_HELP = f"{', '.join(NAMED_DEVICES)}, or sm90 and the like. Detected unless given."
+
+
+def _backend_names(values: list[str]) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for value in values:
+        group, _, name = value.rpartition("=")
+        if names.setdefault(group or EVERY_GROUP, name) != name:
+            raise ConfigError(f"two backends are named for {group or 'every group'}")
+    return names
+
+
+def _sizes(value: str) -> list[int]:
+    try:
+        return [int(size) for size in value.replace(",", " ").split()]
+    except ValueError:
+        raise ConfigError(
+            f"sizes must be whole numbers with commas between, not {value!r}"
+        ) from None
+
+
+# Each of Config's fields that has a flag: its type on the command line, and its help.
+_CONFIG_OPTIONS: dict[str, tuple[Any, str]] = {
+    "device": (str, DEVICE_HELP),
+    "backend": (list[str], "NAME, or GROUP=NAME with a kind or a group's index. Repeatable."),
+    "prefill_backend": (list[str], "Likewise, for the steps that are not decodes."),
+    "mode": (str, "NONE, PIECEWISE, FULL_DECODE_ONLY, FULL_AND_PIECEWISE (the default) or FULL."),
+    "speculative_tokens": (int, "Draft tokens that each decode step verifies."),
+    "max_seqs": (int, "The most requests in a step."),
+    "max_tokens": (int, "The most tokens in a step."),
+    "max_seq_len": (int, "The most tokens in a request."),
+    "page_size": (int, "Tokens a cache page."),
+    "dtype": (str, "float32, float16 or bfloat16."),
+    "kv_dtype": (str, "auto, fp8 (e4m3) or e5m2."),
+    "tp": (int, "Tensor-parallel ranks."),
+    "decode_sizes": (str, "Token counts of the decode graphs, such as 1,2,4."),
+    "mixed_sizes": (str, "Token counts of the other graphs."),
+    "piecewise": (bool, "Allow piecewise graphs (the default)."),
+    "compile": (bool, "Compile the model between its attention calls."),
+    "strict": (bool, "Make a downgrade an error."),
+}
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "backend": _backend_names,
+    "prefill_backend": _backend_names,
+    "decode_sizes": _sizes,
+    "mixed_sizes": _sizes,
+}
+
+
+def with_config_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each config option. It receives those given as `**options`."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        for name in _CONFIG_OPTIONS:
+            if (value := arguments.pop(name)) not in (None, []):
+                arguments[name] = _PARSERS[name](value) if name in _PARSERS else value
+        command(**arguments)
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+    shared = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[kind | None, typer.Option(help=text, rich_help_panel="Plan")],
+        )
+        for name, (kind, text) in _CONFIG_OPTIONS.items()
+    ]
+    wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {each.name: each.annotation for each in [*own, *shared]}
+    return wrapper

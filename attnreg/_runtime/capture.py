@@ -1,0 +1,111 @@
+"""Capturing one forward pass as a list of graphs and eager calls."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from attnreg._errors import CaptureError, StepError
+from attnreg._runtime.drivers.base import Driver
+
+
+class Capture:
+    """A full graph, or piecewise graphs with the calls between them.
+
+    Attributes:
+        piecewise: Whether it may be broken.
+        program: What a replay calls, in order.
+        graphs: How many of those are graphs.
+    """
+
+    def __init__(self, driver: Driver, *, piecewise: bool) -> None:
+        self._driver = driver
+        self._open = False
+        self.piecewise = piecewise
+        self.program: list[Callable[[], object]] = []
+        self.graphs = 0
+
+    def __enter__(self) -> Self:
+        self.resume()
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        _current.reset(self._token)
+        if kind is None:
+            self.pause()
+        elif self._open:
+            # Leave capture mode; a broken capture raises again, and the first error says more.
+            with contextlib.suppress(Exception):
+                self._driver.end()
+
+    def resume(self) -> None:
+        """Start a graph, unless one is open."""
+        if not self._open:
+            self._driver.begin()
+            self._open = True
+
+    def pause(self) -> None:
+        """End the open graph, if any. A piece also runs, so that eager calls see real values."""
+        if self._open:
+            self._open = False
+            self.program.append(self._driver.end(run=self.piecewise).replay)
+            self.graphs += 1
+
+    def eager(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function` between graphs, now and at each replay. Leaves the capture paused.
+
+        Its results are copied to fixed addresses, where the next graph finds them.
+        """
+        if not self.piecewise:
+            raise CaptureError(
+                f"{_name(function)} must run eagerly, so it cannot be in a full graph; "
+                "name it in Config.uncapturable"
+            )
+        self.pause()
+        driver = self._driver
+        token = _current.set(None)
+        try:
+            results = tree_map_only(torch.Tensor, driver.keep, function(*args, **kwargs))
+        finally:
+            _current.reset(token)
+        args, kwargs, targets = tree_map_only(torch.Tensor, driver.borrow, (args, kwargs, results))
+        call = functools.partial(function, *args, **kwargs)
+        if results is not None:
+            call = functools.partial(_call_into, call, tree_leaves(targets))
+        self.program.append(call)
+        return results
+
+
+_current: ContextVar[Capture | None] = ContextVar("attnreg_capture", default=None)
+
+
+def current_capture() -> Capture | None:
+    return _current.get()
+
+
+def _call_into(call: functools.partial[Any], targets: list[Any]) -> None:
+    results = tree_leaves(call())
+    if list(map(_frozen_part, results)) != list(map(_frozen_part, targets)):
+        raise StepError(
+            f"{_name(call.func)} returned other shapes or host values than at capture, "
+            "and the graph that follows it has frozen those"
+        )
+    for target, result in zip(targets, results, strict=True):
+        if isinstance(target, torch.Tensor):
+            target.copy_(result)
+
+
+def _frozen_part(value: object) -> object:
+    return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else value
+
+
+def _name(function: object) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)

@@ -1,0 +1,96 @@
+"""Which graph a batch replays."""
+
+import bisect
+from typing import NamedTuple
+
+from attnreg._resolver.plan import Plan
+from attnreg._specs.modes import GraphMode
+
+
+class GraphKey(NamedTuple):
+    """Names one full graph, or one set of piecewise graphs.
+
+    Attributes:
+        mode: `FULL` or `PIECEWISE`.
+        tokens: The padded size.
+        decode: Whether it is a full graph for decodes only.
+        variant: One of `Config.variants`, or `None`.
+    """
+
+    mode: GraphMode
+    tokens: int
+    decode: bool
+    variant: str | None
+
+    def __str__(self) -> str:
+        variant = f", variant {self.variant!r}" if self.variant is not None else ""
+        kind = "decode" if self.decode else "mixed"
+        return f"the {self.mode} {kind} graph of {self.tokens} tokens{variant}"
+
+
+class Demand(NamedTuple):
+    """All that dispatch needs to know of a batch, and so all that ranks must agree on."""
+
+    tokens: int
+    decode: bool
+    no_full_graph: str | None = None
+
+
+class Route(NamedTuple):
+    """How a step runs.
+
+    Attributes:
+        key: The graph to replay, or `None` to run eagerly.
+        tokens: The padded size.
+        reason: Why it is eager, or was kept out of a full graph.
+    """
+
+    key: GraphKey | None
+    tokens: int
+    reason: str | None = None
+
+    @property
+    def mode(self) -> GraphMode:
+        return self.key.mode if self.key else GraphMode.NONE
+
+
+class Dispatcher:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._variants = (None, *plan.config.variants)
+        self._mixed_mode = plan.mode.mixed_mode
+
+    @property
+    def keys(self) -> list[GraphKey]:
+        """Every graph to capture, largest first, so that the others fit in its memory."""
+        shapes = [(GraphMode.FULL, size, True) for size in self._plan.decode_sizes]
+        shapes += [(self._mixed_mode, size, False) for size in self._plan.mixed_sizes]
+        keys = [GraphKey(*shape, variant) for shape in shapes for variant in self._variants]
+        return sorted(keys, key=lambda key: (-key.tokens, key.decode))
+
+    def dispatch(self, demand: Demand, variant: str | None) -> Route:
+        plan, mode = self._plan, self._mixed_mode
+        tokens, decode, veto = demand
+        if decode and not veto and (size := _next_size(plan.decode_sizes, tokens)):
+            return Route(GraphKey(GraphMode.FULL, size, True, variant), size)
+
+        had_full_graph = mode is GraphMode.FULL or (decode and plan.decode_sizes)
+        reason = f"kept out of full graphs: {veto}" if veto and had_full_graph else None
+        size = _next_size(plan.mixed_sizes, tokens)
+        if size and not (veto and mode is GraphMode.FULL):
+            return Route(GraphKey(mode, size, False, variant), size, reason)
+        # An empty batch still runs the model, since other ranks may wait in its collectives.
+        return Route(None, tokens or plan.config.query_len, reason or self._why_eager())
+
+    def _why_eager(self) -> str:
+        plan = self._plan
+        if plan.mixed_sizes:
+            return f"more tokens than the largest mixed size, {plan.mixed_sizes[-1]}"
+        if plan.decode_sizes:
+            return f"not a uniform decode, and the mode is {plan.mode}"
+        return f"the mode is {plan.mode}"
+
+
+def _next_size(sizes: tuple[int, ...], tokens: int) -> int | None:
+    index = bisect.bisect_left(sizes, tokens)
+    return sizes[index] if index < len(sizes) else None

@@ -1,0 +1,79 @@
+"""The small interface through which the runtime reaches a device's graphs."""
+
+import abc
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import torch
+
+
+class Graph(Protocol):
+    """Captured work."""
+
+    def replay(self) -> None:
+        """Queue the work again, on the same addresses and with the same host arguments."""
+
+
+class Event(Protocol):
+    """A point in the device's queue that the host can wait for."""
+
+    def synchronize(self) -> None:
+        """Wait until the device has passed the point; return at once if there is none."""
+
+
+class Driver(abc.ABC):
+    """Captures graphs into one memory pool. The defaults suit a device with no queue.
+
+    Attributes:
+        device: Where tensors live.
+    """
+
+    device: torch.device
+
+    @abc.abstractmethod
+    def begin(self) -> None:
+        """Start capturing a graph. Called only inside `capturing`."""
+
+    @abc.abstractmethod
+    def end(self, *, run: bool = False) -> Graph:
+        """Finish the graph. With `run`, its results are there for the code that follows."""
+
+    def capturing(self) -> AbstractContextManager[object]:
+        """The scope of all warm-up and capture."""
+        return contextlib.nullcontext()
+
+    def on_device(self) -> AbstractContextManager[object]:
+        """A scope in which `device` is the current one."""
+        return contextlib.nullcontext()
+
+    def start_step(self) -> None:  # noqa: B027
+        """Order what follows after the last step, on whichever stream that ran."""
+
+    def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A view of `tensor`'s addresses that need not keep them reserved in the pool."""
+        return tensor.detach()
+
+    def keep(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy of `tensor` at an address that graphs may use. Called between graphs."""
+        return tensor.clone()
+
+    def host_buffer(self, size: int) -> torch.Tensor:
+        """Host bytes that `upload` can read without blocking."""
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+    def upload(self, target: torch.Tensor, source: torch.Tensor, copied: Event) -> None:
+        """Queue a copy from a `host_buffer`, and record `copied` behind it."""
+        target.copy_(source)
+
+    def event(self) -> Event:
+        """A new event."""
+        return _PastEvent()
+
+    def close(self) -> None:  # noqa: B027
+        """Wait for the device and release the pool."""
+
+
+class _PastEvent:
+    def synchronize(self) -> None:
+        pass

@@ -1,0 +1,155 @@
+"""Checking a batch's page table, and finding each new token's slot."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from attnreg._errors import StepError
+from attnreg._runtime.batch import IntArray, Lengths, host_ints
+from attnreg._specs.layers import AttentionSpec
+
+
+@dataclass(slots=True)
+class Pages:
+    """The pages that a batch uses in one group, request after request.
+
+    For a device table, the ids in `ids`, `slots` and `scratch` are places in `device_table`,
+    and the device looks the real ones up.
+
+    Attributes:
+        starts: Where each request's pages start in `ids`, then their number.
+        slots: For each new token, `page * page_size + offset`.
+        scratch: The id of the page that padding uses.
+        shared: Whether one request reads a page that another writes in this step.
+    """
+
+    ids: IntArray
+    starts: IntArray
+    slots: IntArray
+    scratch: int
+    shared: bool = False
+    device_table: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class PageReader:
+    """Reads page tables for one group's cache.
+
+    Attributes:
+        num_pages: Ids from 0 up to this are valid.
+        scratch: The id of the page that padding uses.
+    """
+
+    spec: AttentionSpec
+    page_size: int
+    num_pages: int
+    scratch: int
+    device: torch.device
+
+    def read(self, table: object, lengths: Lengths) -> Pages:
+        counts = (lengths.total + (self.page_size - 1)) // self.page_size
+        starts = np.zeros(len(counts) + 1, np.int64)
+        if not len(counts):
+            return Pages(counts, starts, counts, self.scratch)
+        np.add.accumulate(counts, out=starts[1:])
+        index, offset = np.divmod(lengths.positions, self.page_size)
+        index += lengths.by_token(starts[:-1])
+
+        width = -(-lengths.longest // self.page_size)
+        if isinstance(table, torch.Tensor):
+            places = np.arange(len(counts) * width).reshape(-1, width)
+            ids = _used(places, counts, width)
+            masked = self._mask(table, counts, width)
+            slots = ids[index] * self.page_size + offset
+            return Pages(ids, starts, slots, places.size, device_table=masked)
+
+        if isinstance(table, np.ndarray):
+            _check_shape(table.shape, table.dtype.kind in "iu", table.dtype, counts, width)
+            ids = _used(table, counts, width).astype(np.int64, copy=False)
+        else:
+            ids = _flatten(table, counts)
+        # Seen as unsigned, a negative id is a huge one.
+        if not 0 <= ids[ids.view(np.uint64).argmax()] < self.num_pages:
+            self._excuse_or_refuse(ids, starts, lengths)
+        written = ids[index]
+        slots = written * self.page_size + offset
+        return Pages(ids, starts, slots, self.scratch, self._is_shared(ids, written, slots))
+
+    def _mask(self, table: torch.Tensor, counts: IntArray, width: int) -> torch.Tensor:
+        """A flat copy with bad ids sent to the scratch page, whose id comes last."""
+        is_int = table.dtype in (torch.int32, torch.int64)
+        _check_shape(tuple(table.shape), is_int, table.dtype, counts, width)
+        if table.device != self.device:
+            raise StepError(
+                f"page_table is a tensor on {table.device}, not on {self.device}; "
+                "give a host table as an array or as lists"
+            )
+        table = table[:, :width]
+        masked = table.where((table >= 0) & (table < self.num_pages), self.scratch)
+        return torch.nn.functional.pad(masked.flatten().int(), (0, 1), value=self.scratch)
+
+    def _excuse_or_refuse(self, ids: IntArray, starts: IntArray, lengths: Lengths) -> None:
+        """An engine may free the pages that have left the window, and put -1 in their place."""
+        bad = np.flatnonzero((ids < 0) | (ids >= self.num_pages))
+        request = np.searchsorted(starts, bad, side="right") - 1
+        column = bad - starts[request]
+        excused = np.zeros(len(bad), bool)
+        if window := self.spec.window:
+            first = (lengths.total - lengths.query)[request]
+            first_seen = first - first % window if self.spec.chunked else first - window + 1
+            excused = (ids[bad] == -1) & (column < first_seen // self.page_size)
+        if not excused.all():
+            at = excused.argmin()
+            raise StepError(
+                f"page_table[{request[at]}][{column[at]}] is {ids[bad[at]]}; "
+                f"page ids run from 0 to {self.num_pages - 1}"
+            )
+        ids[bad] = self.scratch
+
+    def _is_shared(self, ids: IntArray, written: IntArray, slots: IntArray) -> bool:
+        is_written = np.zeros(max(self.num_pages, self.scratch + 1), bool)
+        is_written[written] = True
+        if np.count_nonzero(is_written.take(ids)) == len(set(written.tolist())):
+            return False
+        ordered = np.sort(slots)
+        if (repeats := ordered[1:][ordered[1:] == ordered[:-1]]).size:
+            raise StepError(
+                f"page_table puts two new tokens in one slot of page {repeats[0] // self.page_size}"
+            )
+        return True
+
+
+def _used(table: IntArray, counts: IntArray, width: int) -> IntArray:
+    return table[:, :width][np.arange(width, dtype=np.int32) < counts.astype(np.int32)[:, None]]
+
+
+def _flatten(rows: object, counts: IntArray) -> IntArray:
+    if not isinstance(rows, list | tuple) or len(rows) != len(counts):
+        raise StepError(f"page_table must have a row for each of the {len(counts)} requests")
+    try:
+        sizes = np.fromiter(map(len, rows), np.int64, len(counts))
+    except TypeError:
+        raise StepError("each row of page_table must be a list of page ids") from None
+    if (short := sizes < counts).any():
+        request = short.argmax()
+        raise _too_few_pages(request, sizes[request], counts[request])
+    used = itertools.chain.from_iterable(map(itertools.islice, rows, counts.tolist()))
+    return host_ints("each row of page_table", list(used))
+
+
+def _check_shape(
+    shape: tuple[int, ...], is_int: bool, dtype: object, counts: IntArray, width: int
+) -> None:
+    if not is_int or len(shape) != 2 or shape[0] != len(counts):
+        raise StepError(
+            f"page_table must be integers with a row for each of the {len(counts)} requests, "
+            f"not {dtype} of shape {shape}"
+        )
+    if shape[1] < width:
+        raise _too_few_pages(counts.argmax(), shape[1], width)
+
+
+def _too_few_pages(request: object, given: object, needed: object) -> StepError:
+    return StepError(f"page_table[{request}] has {given} pages; the request needs {needed}")

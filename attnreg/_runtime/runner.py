@@ -1,0 +1,219 @@
+"""Capture and replay of a model's forward function."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from torch.distributed import ProcessGroup
+
+from attnreg._errors import CaptureError, HostReadError, describe
+from attnreg._registry.registry import Registry
+from attnreg._resolver.plan import Plan
+from attnreg._runtime.backend import Mixer
+from attnreg._runtime.batch import Batch
+from attnreg._runtime.cache import Cache
+from attnreg._runtime.capture import Capture
+from attnreg._runtime.dispatch import GraphKey
+from attnreg._runtime.drivers.base import Driver
+from attnreg._runtime.runtime import PreparedStep, Runtime
+from attnreg._runtime.stats import Stats
+from attnreg._runtime.tensors import Inputs, Outputs, Result, TokenInput
+from attnreg._runtime.verify import Probe
+from attnreg._specs.modes import GraphMode
+
+
+@dataclass(frozen=True)
+class _Captured:
+    program: list[Callable[[], object]]
+    result: Result
+
+
+class Runner:
+    """Captures a model's graphs, then runs each batch in the best way that the plan allows.
+
+    Constructing it warms up and captures; nothing is compiled or captured after that. If that
+    fails, all that it allocated is released.
+
+    Args:
+        plan: What to run.
+        forward: The model. It takes int32 `positions` and each input as keywords, and `variant`
+            if the config has any. It calls `attention` or `recurrent` once for each of the plan's
+            layers, and returns any nesting of tensors with a row for each token.
+        cache: The layers' memory.
+        inputs: The forward function's other inputs, by name.
+        progress: Whether to show a bar during capture, when standard error is a terminal.
+
+    The other arguments are those of `Runtime`.
+
+    Attributes:
+        stats: Counts of how steps have run.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        forward: Callable[..., Any],
+        cache: Cache,
+        *,
+        inputs: Mapping[str, TokenInput] | None = None,
+        mixers: Mapping[int, Mixer] | None = None,
+        registry: Registry | None = None,
+        driver: Driver | None = None,
+        ranks: ProcessGroup | None = None,
+        data_parallel: ProcessGroup | None = None,
+        progress: bool = True,
+    ) -> None:
+        self.plan, self.cache, self.stats = plan, cache, Stats()
+        self._forward = forward
+        self._graphs: dict[GraphKey, _Captured] = {}
+        self._runtime = Runtime(
+            plan,
+            cache,
+            mixers=mixers,
+            registry=registry,
+            driver=driver,
+            ranks=ranks,
+            data_parallel=data_parallel,
+        )
+        try:
+            self._inputs = Inputs(inputs or {}, plan.config.step_tokens, self._runtime.driver)
+            self._outputs = Outputs(max((0, *plan.decode_sizes, *plan.mixed_sizes)))
+            self._capture_all(progress)
+        except BaseException:
+            self.close()
+            raise
+
+    def prepare(self, batch: Batch) -> PreparedStep:
+        """Do a step's host work ahead of `run`, for instance while the last step is running."""
+        return self._runtime.prepare(batch)
+
+    def run(self, step: Batch | PreparedStep, /, **inputs: Any) -> Any:
+        """Queue one step on the current stream.
+
+        Args:
+            step: A batch, or what `prepare` made of one.
+            **inputs: For each declared input, a tensor on the device, or a list or an array.
+
+        Returns:
+            The forward function's result without its padding rows. It is valid until this
+            runner's next `run` or `verify`; clone what must last longer.
+
+        Raises:
+            StepError: The batch or an input is not valid. Nothing has been changed.
+        """
+        if not isinstance(step, PreparedStep):
+            step = self._runtime.prepare(step)
+        result = self._execute(step, inputs)
+        self.stats.count(step)
+        return result
+
+    def verify(
+        self, samples: Mapping[str, Any] | None = None, *, tolerance: float | None = None
+    ) -> None:
+        """Compare every graph with eager execution, on scratch pages and slots only.
+
+        With several ranks, all must call it.
+
+        Args:
+            samples: Rows to draw each input from. By default floating inputs are random, and
+                others hold their padding value.
+            tolerance: The largest relative error in a token's row; by default, the dtype's.
+
+        Raises:
+            VerificationError: Names the first graph that differs.
+        """
+        self._runtime.check_open()
+        probe = Probe(self._runtime, self.cache, self._inputs.declared, samples or {}, tolerance)
+        for key in self._graphs:
+            probe.compare(key, self._execute)
+
+    def close(self) -> None:
+        """Release the graphs, their pool and all buffers. The cache stays the caller's."""
+        self._graphs.clear()
+        self._inputs, self._outputs = Inputs({}, 0, self._runtime.driver), Outputs(0)
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _execute(self, step: PreparedStep, inputs: Mapping[str, Any]) -> Any:
+        self._runtime.check_open()
+        self._load(step, self._inputs.check(inputs, step.num_tokens))
+        if step.key is None:
+            with self._runtime.forward(step):
+                return self._call_model(step).first_rows(step.num_tokens)
+        captured = self._graphs[step.key]
+        if step.mode is GraphMode.FULL:
+            captured.program[0]()
+        else:
+            with self._runtime.forward(step):
+                for item in captured.program:
+                    item()
+        return captured.result.first_rows(step.num_tokens)
+
+    def _load(self, step: PreparedStep, inputs: Mapping[str, torch.Tensor]) -> None:
+        self._runtime.load(step)
+        self._inputs.load(inputs, step.num_tokens, step.padded_tokens)
+
+    def _call_model(self, step: PreparedStep) -> Result:
+        arguments: dict[str, Any] = self._inputs.views(step.padded_tokens)
+        if self.plan.config.variants:
+            arguments["variant"] = step.variant
+        result = self._forward(positions=self._runtime.positions(step), **arguments)
+        return Result(result, step.padded_tokens)
+
+    def _capture_all(self, progress: bool) -> None:
+        started, console = time.perf_counter(), Console(stderr=True)
+        bar = Progress(
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            console=console,
+            transient=True,
+            disable=not (progress and console.is_terminal),
+        )
+        with bar, self._runtime.driver.capturing():
+            self._warm_up_eager_steps()
+            for key in bar.track(self._runtime.keys, description="Capturing graphs"):
+                try:
+                    self._graphs[key] = self._capture(key)
+                except Exception as error:
+                    kind = HostReadError if isinstance(error, HostReadError) else CaptureError
+                    raise kind(f"cannot capture {key}: {describe(error)}") from error
+        self.stats.capture_seconds = time.perf_counter() - started
+
+    def _warm_up_eager_steps(self) -> None:
+        """Build the kernels that steps outside graphs use, and check the model's calls."""
+        config = self.plan.config
+        for variant in (None, *config.variants):
+            for decode in (False, True):
+                key = GraphKey(GraphMode.NONE, config.query_len, decode, variant)
+                step = self._runtime.prepare_capture(key, eager=True)
+                self._load(step, {})
+                with self._runtime.forward(step):
+                    self._call_model(step)
+
+    def _capture(self, key: GraphKey) -> _Captured:
+        runtime, step = self._runtime, self._runtime.prepare_capture(key)
+        self._load(step, {})
+        # Libraries pick and build kernels for each new shape, which cannot be done in a capture.
+        with runtime.forward(step):
+            self._outputs.store(self._call_model(step))
+        self._inputs.load({}, 0, key.tokens)
+
+        capture = Capture(runtime.driver, piecewise=key.mode is GraphMode.PIECEWISE)
+        # The backends' shared device work belongs inside a full graph, and before the pieces.
+        scopes: list[AbstractContextManager[object]] = [capture, runtime.forward(step)]
+        outer, inner = reversed(scopes) if capture.piecewise else scopes
+        with outer, inner:
+            result = self._call_model(step)
+            self._outputs.store(result)
+        self.stats.graphs += capture.graphs
+        return _Captured(capture.program, result)

@@ -1,0 +1,233 @@
+"""Dispatch and the backends' hooks, for an engine that captures its own graphs."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch.distributed import ProcessGroup
+
+from attnreg._errors import ConfigError, PluginError, StepError
+from attnreg._registry.registry import Registry
+from attnreg._resolver.plan import Plan
+from attnreg._runtime.backend import Mixer
+from attnreg._runtime.batch import Batch
+from attnreg._runtime.cache import Cache, check_cache
+from attnreg._runtime.checker import BatchChecker, CheckedBatch
+from attnreg._runtime.dispatch import Demand, Dispatcher, GraphKey, Route
+from attnreg._runtime.drivers import driver_for
+from attnreg._runtime.drivers.base import Driver
+from attnreg._runtime.forward import ForwardPass, Layers, running
+from attnreg._runtime.lane import LoadedLane, build_lanes
+from attnreg._runtime.padding import pad
+from attnreg._runtime.pages import Pages
+from attnreg._runtime.ranks import DataParallel, check_plans_agree
+from attnreg._runtime.staging import Stage, Staged
+from attnreg._specs.device import Device
+from attnreg._specs.layers import StateSpec
+from attnreg._specs.modes import GraphMode
+
+
+@dataclass(slots=True)
+class PreparedStep:
+    """A batch that has been checked, dispatched and packed. It shares no memory with the batch.
+
+    Attributes:
+        mode: `FULL`, `PIECEWISE` or `NONE`.
+        key: The graph to replay, or `None`.
+        num_tokens: Real tokens.
+        padded_tokens: Rows that the model sees.
+        variant: The batch's.
+        reason: Why the step is eager, or was kept out of a full graph.
+    """
+
+    mode: GraphMode
+    key: GraphKey | None
+    num_tokens: int
+    padded_tokens: int
+    variant: str | None
+    reason: str | None
+    _staged: list[Staged] = field(repr=False)
+    _runtime: "Runtime" = field(repr=False)
+
+
+class Runtime:
+    """Builds a plan's backends and keeps their metadata right for each step.
+
+    A step is `prepare`, then `load`, then either the replay of a graph or the model's call inside
+    `forward`. To capture a graph, take the step from `prepare_capture` instead.
+
+    Args:
+        plan: What to run.
+        cache: The layers' memory.
+        mixers: Each state layer's code, by layer index.
+        registry: The one that the plan was resolved with; by default, the installed plugins.
+        driver: By default, one for the current device of the plan's platform.
+        ranks: A process group whose plans must agree. All of them must construct a runtime.
+        data_parallel: A CPU process group whose ranks have batches of their own and must run
+            each step in one mode and at one size. All of them must prepare every step.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        cache: Cache,
+        *,
+        mixers: Mapping[int, Mixer] | None = None,
+        registry: Registry | None = None,
+        driver: Driver | None = None,
+        ranks: ProcessGroup | None = None,
+        data_parallel: ProcessGroup | None = None,
+    ) -> None:
+        for group in filter(None, (ranks, data_parallel)):
+            check_plans_agree(plan, group)
+        self._peers = DataParallel(data_parallel) if data_parallel else None
+        registry = Registry.discover() if registry is None else registry
+        _check_machine(plan, registry, driver)
+        _check_mixers(plan, mixers or {})
+        self.plan = plan
+        self.driver = driver or driver_for(plan.config.device.platform, registry)
+        device = self.driver.device
+        self._capacity = [check_cache(cache, plan, group, device) for group in plan.groups]
+        self._checker = BatchChecker(plan, self._capacity, device)
+        self._dispatcher = Dispatcher(plan)
+        self._layers = Layers(plan, cache, mixers or {}, device)
+        with self.driver.on_device(), torch.inference_mode(False):
+            self._stages = [Stage(plan, group, self.driver) for group in plan.groups]
+            self._lanes = build_lanes(plan, cache, registry, self.driver)
+        self._loaded: tuple[PreparedStep, list[LoadedLane]] | None = None
+        self._closed = False
+
+    @property
+    def keys(self) -> list[GraphKey]:
+        """Every graph that steps may be dispatched to, in the order to capture them in."""
+        return self._dispatcher.keys
+
+    def prepare(self, batch: Batch) -> PreparedStep:
+        """Check, dispatch, pad and pack a batch. This changes nothing, so it can run ahead.
+
+        Raises:
+            StepError: The batch is not valid.
+        """
+        self.check_open()
+        try:
+            checked = self._checker.check(batch)
+        except StepError:
+            if self._peers:
+                self._peers.refuse()
+            raise
+        demand = Demand(len(checked.lengths.positions), checked.decode, batch.no_full_graph)
+        if self._peers:
+            demand = self._peers.agree(demand)
+        return self._pack(checked, self._dispatcher.dispatch(demand, batch.variant), batch.variant)
+
+    def prepare_capture(
+        self, key: GraphKey, batch: Batch | None = None, *, eager: bool = False
+    ) -> PreparedStep:
+        """A step of `key`'s shape, to warm up and capture its graph with.
+
+        Args:
+            key: One of `keys`.
+            batch: By default the step is all padding. To test a graph, give a batch that fits
+                it, which may use the scratch pages and slots after the first.
+            eager: Make the same step for running with no graph.
+        """
+        self.check_open()
+        checker = BatchChecker(self.plan, self._capacity, self.driver.device, on_scratch=True)
+        checked = checker.check(batch or Batch((), ()))
+        if len(checked.lengths.positions) > key.tokens or key.decode > checked.decode:
+            raise StepError(f"the batch does not fit {key}")
+        checked.decode = key.decode
+        return self._pack(checked, Route(None if eager else key, key.tokens), key.variant)
+
+    def load(self, step: PreparedStep) -> None:
+        """Queue the step's metadata for the device, and run the backends' hooks."""
+        self._check_step(step)
+        self._loaded = None
+        with self.driver.on_device(), torch.inference_mode():
+            self.driver.start_step()
+            loaded = []
+            for stage, pair, staged in zip(self._stages, self._lanes, step._staged, strict=True):
+                stage.send(staged)
+                loaded.append(pair[staged.step.shape.decode].load(staged.step, step.key))
+        self._loaded = step, loaded
+
+    def positions(self, step: PreparedStep) -> torch.Tensor:
+        """Where `load` puts the step's int32 token positions. The address is always the same."""
+        self._check_step(step)
+        return self._stages[0].buffer[: step.padded_tokens]
+
+    @contextlib.contextmanager
+    def forward(self, step: PreparedStep) -> Iterator[None]:
+        """The scope of one call of the model on the loaded step, in inference mode.
+
+        It queues device work, so enter it inside the capture of a full graph.
+        """
+        self._check_step(step)
+        if self._loaded is None or self._loaded[0] is not step:
+            raise StepError("this step is not the one that was loaded last; call load(step) first")
+        lanes = self._loaded[1]
+        forward_pass = ForwardPass(self._layers, lanes, step.padded_tokens)
+        with self.driver.on_device(), torch.inference_mode(), running(forward_pass):
+            for lane in lanes:
+                lane.derive()
+            yield
+        forward_pass.check_complete()
+
+    def close(self) -> None:
+        """Release the backends and their buffers. The cache stays the caller's."""
+        if self._closed:
+            return
+        self._closed = True
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.driver.close)
+            for lane in {lane for pair in self._lanes for lane in pair}:
+                cleanup.callback(lane.guard, lane.backend.close)
+            del self._stages, self._lanes, self._layers, self._loaded
+
+    def _pack(self, checked: CheckedBatch, route: Route, variant: str | None) -> PreparedStep:
+        frame = pad(checked.lengths, route, checked.decode, self.plan.config)
+        staged = []
+        for index, place in enumerate(checked.places):
+            stage, lane = self._stages[index], self._lanes[index][frame.shape.decode]
+            if isinstance(place, Pages):
+                staged.append(stage.pack_pages(frame, place, lane.padding, lane.page_size))
+            else:
+                staged.append(stage.pack_state(frame, place, lane.padding, self._capacity[index]))
+        tokens = len(checked.lengths.positions)
+        return PreparedStep(
+            route.mode, route.key, tokens, route.tokens, variant, route.reason, staged, self
+        )
+
+    def check_open(self) -> None:
+        """Raise `StepError` once `close` has been called."""
+        if self._closed:
+            raise StepError("close() has been called")
+
+    def _check_step(self, step: PreparedStep) -> None:
+        self.check_open()
+        if not isinstance(step, PreparedStep) or step._runtime is not self:
+            raise StepError("the step was not prepared by this runner")
+
+
+def _check_machine(plan: Plan, registry: Registry, driver: Driver | None) -> None:
+    """A plan may have been made elsewhere. With a driver of their own, callers answer for that."""
+    if not plan.groups:
+        raise ConfigError("the plan has no attention or state layer, so there is nothing to run")
+    wanted = plan.config.device
+    if driver is not None and driver.device.type != wanted.platform:
+        return
+    here = Device.detect(driver.device if driver else wanted.platform)
+    if not wanted.matches(here):
+        raise ConfigError(f"the plan was made for {wanted.name}, and this machine has {here.name}")
+    config = replace(plan.config, device=here)
+    for name in plan.workspaces:
+        if reason := registry[name].unavailable(config):
+            raise PluginError(f"{name} cannot run here: {reason}")
+
+
+def _check_mixers(plan: Plan, mixers: Mapping[int, Mixer]) -> None:
+    groups = [group for group in plan.groups if isinstance(group.spec, StateSpec)]
+    layers = sorted(layer for group in groups for layer in group.layers)
+    if set(layers) != set(mixers):
+        raise ConfigError(f"mixers has layers {list(mixers)}; the plan's state layers are {layers}")

@@ -1,0 +1,40 @@
+"""How steps have run."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from attnreg._runtime.runtime import PreparedStep
+
+
+@dataclass
+class Stats:
+    """A runner's counts.
+
+    Attributes:
+        steps: Steps under `"FULL"`, `"PIECEWISE"` and `"NONE"`.
+        reasons: Steps by why they were eager, or were kept out of a full graph.
+        tokens: Real tokens run.
+        padding_tokens: Padding tokens run.
+        graphs: Graphs captured, each piece counted.
+        capture_seconds: Time spent on warm-up and capture.
+    """
+
+    steps: dict[str, int] = field(default_factory=lambda: {"FULL": 0, "PIECEWISE": 0, "NONE": 0})
+    reasons: Counter[str] = field(default_factory=Counter)
+    tokens: int = 0
+    padding_tokens: int = 0
+    graphs: int = 0
+    capture_seconds: float = 0.0
+
+    @property
+    def padding_waste(self) -> float:
+        """The share of all tokens run that were padding."""
+        return self.padding_tokens / max(1, self.tokens + self.padding_tokens)
+
+    def count(self, step: PreparedStep) -> None:
+        """Add one step."""
+        self.steps[step.mode] += 1
+        self.tokens += step.num_tokens
+        self.padding_tokens += step.padded_tokens - step.num_tokens
+        if step.reason:
+            self.reasons[step.reason] += 1

@@ -1,0 +1,31 @@
+"""Plugin for the plain-torch backend."""
+
+import attnreg
+from attnreg import BackendInfo, Config, GraphSupport, Padding, Support, hookimpl
+
+
+@hookimpl
+def attnreg_backend() -> BackendInfo:
+    return BackendInfo(
+        name="reference",
+        summary="Plain torch on any device; the yardstick for the others",
+        contract=1,
+        kinds=("full", "sliding", "chunked", "mla"),
+        features=("soft_cap", "sinks", "temperature", "fp8_kv"),
+    )
+
+
+@hookimpl
+def attnreg_report(config: Config) -> Support:
+    if config.device.platform == "cpu":
+        reason = "on the CPU it reads each step's lengths from the graph's own tensors"
+        return Support(GraphSupport.ALWAYS, reason, priority=10, padding=Padding.EMPTY)
+    reason = "it loops over the requests on the host"
+    return Support(GraphSupport.NEVER, reason, last_resort=True, padding=Padding.EMPTY)
+
+
+@hookimpl
+def attnreg_build(context: "attnreg.BackendContext") -> object:
+    from attnreg_backends.reference import ReferenceBackend
+
+    return ReferenceBackend(context)
