@@ -1,0 +1,64 @@
+"""Launching a kernel on the GPU, or in Triton's interpreter for tensors on the CPU."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime import interpreter
+
+from attnreg import opaque
+
+
+def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **options: Any) -> None:
+    """Run a kernel whose last parameter is `OVERLAP`, on the device of its first argument."""
+    if first.is_cpu:
+        opaque(_interpret, kernel, programs, first, *args, OVERLAP=False, **options)
+    else:
+        overlap = _can_overlap(first.get_device())
+        kernel[(programs,)](first, *args, OVERLAP=overlap, launch_pdl=overlap, **options)
+
+
+@triton.jit
+def await_inputs(OVERLAP: tl.constexpr):
+    """Every kernel's first line: it may have started while the last one was still running."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@functools.cache
+def _can_overlap(device: int) -> bool:
+    return torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def _interpret(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
+    # The interpreter computes masked lanes too, and numpy would warn about them.
+    with _interpreting(), np.errstate(all="ignore"):
+        interpreter.InterpretedFunction(kernel.fn)[(programs,)](*args, **options)
+
+
+@contextlib.contextmanager
+def _interpreting() -> Iterator[None]:
+    """What `TRITON_INTERPRET=1` does, for one launch.
+
+    That variable counts only if set before Triton's first import, which torch may have done, and
+    it would then hold for the GPU too.
+    """
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+
+    compiled_call = triton.JITFunction.__call__
+    standard_library = interpreter._patch_lang(tl.cdiv.fn)
+    triton.JITFunction.__call__ = call
+    try:
+        yield
+    finally:
+        triton.JITFunction.__call__ = compiled_call
+        standard_library.restore()

@@ -1,0 +1,71 @@
+"""The KV write."""
+
+import triton
+import triton.language as tl
+
+from attnreg import AttentionCall, AttentionSpec, Step
+from attnreg_backends.triton.launch import await_inputs, launch
+from attnreg_backends.triton.layer import layer_of
+
+_ELEMENTS_PER_PROGRAM = 4096
+
+
+def write_kv(step: Step, call: AttentionCall, spec: AttentionSpec) -> None:
+    """Store the step's real keys and values in one launch. Padding is not written."""
+    layer = layer_of(spec, call.cache)
+    rows = max(1, _ELEMENTS_PER_PROGRAM // layer.dim_block)
+    programs = -(-step.shape.tokens * layer.kv_heads // rows)
+    launch(
+        _write, programs, step.device.counts, step.device.slots, *kv_arguments(call), layer, rows
+    )
+
+
+def kv_arguments(call: AttentionCall) -> tuple[object, ...]:
+    """The `new` and `cache` arguments of a kernel that calls `store_rows`."""
+    key, value, cache = call.key, call.value, call.cache
+    return (
+        (key, value, *key.stride()[:2], *value.stride()[:2]),
+        (cache.keys, cache.values, float(cache.key_scale), float(cache.value_scale)),
+    )
+
+
+@triton.jit
+def _write(counts, slots, new, cache, L: tl.constexpr, ROWS: tl.constexpr, OVERLAP: tl.constexpr):
+    await_inputs(OVERLAP)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    token = row // L.kv_heads
+    store_rows(new, cache, slots, token, row % L.kv_heads, token < tl.load(counts + 1), L)
+
+
+@triton.jit
+def store_rows(new, cache, slots, token, head, wanted, L: tl.constexpr):
+    """Copy the `wanted` rows, each one token's one head, into the cache."""
+    key, value, key_token_stride, key_head_stride, value_token_stride, value_head_stride = new
+    keys, values, key_scale, value_scale = cache
+    slot = tl.load(slots + token, mask=wanted, other=0)
+    page, offset = (slot // L.page_size).to(tl.int64), (slot % L.page_size).to(tl.int64)
+    token, head = token.to(tl.int64), head.to(tl.int64)
+
+    source = key + token * key_token_stride + head * key_head_stride
+    target = keys + page * L.key_page_stride + offset * L.key_token_stride
+    target += head * L.key_head_stride
+    _copy(source, target, wanted, key_scale, L.dim, L.dim_block, L.limit)
+    if L.rope:
+        _copy(source + L.dim, target + L.dim, wanted, key_scale, L.rope, L.rope_block, L.limit)
+    else:
+        source = value + token * value_token_stride + head * value_head_stride
+        target = values + page * L.value_page_stride + offset * L.value_token_stride
+        target += head * L.value_head_stride
+        _copy(source, target, wanted, value_scale, L.dim, L.dim_block, L.limit)
+
+
+@triton.jit
+def _copy(
+    source, target, wanted, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, LIMIT: tl.constexpr
+):
+    column = tl.arange(0, BLOCK)[None, :]
+    mask = wanted[:, None] & (column < WIDTH)
+    rows = tl.load(source[:, None] + column, mask=mask)
+    if LIMIT:
+        rows = tl.clamp(tl.div_rn(rows.to(tl.float32), scale), -LIMIT, LIMIT)
+    tl.store(target[:, None] + column, rows.to(target.dtype.element_ty), mask=mask)

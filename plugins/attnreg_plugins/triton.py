@@ -1,0 +1,84 @@
+"""Plugin for attnreg's own Triton kernels."""
+
+import attnreg
+from attnreg import (
+    AttentionSpec,
+    BackendInfo,
+    Config,
+    GraphSupport,
+    Padding,
+    Refusal,
+    Support,
+    hookimpl,
+)
+from attnreg_backends.triton.tiling import workspace_bytes
+
+MAX_HEAD_DIM = 256
+MAX_LATENT = (512, 64)
+
+
+@hookimpl
+def attnreg_backend() -> BackendInfo:
+    return BackendInfo(
+        name="triton",
+        summary="attnreg's paged kernels, balanced over each step's real lengths",
+        contract=1,
+        kinds=("full", "sliding", "chunked", "mla"),
+        features=("soft_cap", "sinks", "temperature", "fp8_kv"),
+        platforms=("cuda", "cpu"),
+        libraries=("triton",),
+    )
+
+
+@hookimpl
+def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
+    on_gpu, capability = config.device.platform == "cuda", config.device.capability
+    reasons = []
+    if on_gpu and capability < 80:
+        reasons.append(f"needs SM80 or newer, not SM{capability}")
+    if on_gpu and capability < 89 and config.kv_dtype == "float8_e4m3fn":
+        reasons.append(f"an e4m3 cache needs SM89 or newer, not SM{capability}; e5m2 works")
+    if not spec.latent and spec.head_dim > MAX_HEAD_DIM:
+        reasons.append(f"head size {spec.head_dim} is above {MAX_HEAD_DIM}")
+    if spec.latent and (spec.latent.rank > MAX_LATENT[0] or spec.latent.rope_dim > MAX_LATENT[1]):
+        reasons.append("the latent is wider than {} + {}".format(*MAX_LATENT))
+    if reasons:
+        return Refusal(*reasons)
+    return Support(
+        GraphSupport.ALWAYS,
+        "its grids are fixed, and the device schedules the work from each step's lengths",
+        priority=_priority(config, spec),
+        padding=Padding.EMPTY,
+        workspace_bytes=workspace_bytes(config, spec),
+    )
+
+
+def _priority(config: Config, spec: AttentionSpec) -> int:
+    if config.device.platform == "cpu":
+        return -100  # interpreted: for tests, not for speed
+    if spec.latent:
+        return 30
+    # Its tiles were tuned on Hopper. On SM10x the vendor's kernels come first.
+    return 40 if config.device.capability // 10 == 10 else 60
+
+
+@hookimpl
+def attnreg_unavailable(config: Config) -> str | None:
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton cannot be imported ({error}): pip install triton"
+    if config.device.platform == "cuda":
+        return None
+    if config.dtype == "bfloat16":
+        return "Triton's interpreter, which runs it on the CPU, cannot compute in bfloat16"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7):
+        return "the interpreter, which runs it on the CPU, needs Triton 3.7: pip install -U triton"
+    return None
+
+
+@hookimpl
+def attnreg_build(context: "attnreg.BackendContext") -> object:
+    from attnreg_backends.triton.backend import TritonBackend
+
+    return TritonBackend(context)
