@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import typer
 
 from attnreg._cli.backends import backends
+from attnreg._cli.explain import explain
 from attnreg._cli.output import note
 from attnreg._errors import AttnregError
 
@@ -18,6 +19,7 @@ app = typer.Typer(
 )
 app.callback()(lambda: None)
 app.command()(backends)
+app.command()(explain)
 
 
 def main(args: Sequence[str] | None = None) -> None:

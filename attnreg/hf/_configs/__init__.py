@@ -1,61 +1,74 @@
-"""Layer specs from a model's published config."""
+"""Layer specs from a model's published config. No code of the model's own is run."""
 
-import json
+import contextlib
+import os
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from attnreg._specs.layers import AttentionSpec, Latent, Layer, StateSpec, StateTensor
+from attnreg._errors import ConfigError, ModelError
+from attnreg._specs.config import LIMITS
+from attnreg._specs.dtypes import COMPUTE_DTYPES, dtype_name
+from attnreg._specs.layers import Layer
+from attnreg.hf._configs.classes import keys_of
+from attnreg.hf._configs.keys import Keys
+from attnreg.hf._configs.layers import read_layers
+from attnreg.hf._configs.sources import find_file, load_file
+
+_MAX_SEQ_LEN = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "max_sequence_length",
+    "seq_length",
+    "model_max_length",
+)
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """What a config says of a model's layers, dtype and longest request."""
+    """What a config says of a model.
+
+    Attributes:
+        layers: One entry for each layer, as `attnreg.resolve` takes them.
+        dtype: The dtype that the weights are stored in, if given and one that attention runs in.
+        max_seq_len: The longest request, if given.
+        notes: What the layers cannot express, though it does not stop them from being served.
+    """
 
     layers: tuple[Layer, ...]
     dtype: str | None
     max_seq_len: int | None
+    notes: tuple[str, ...] = ()
 
 
-def read_config(source: Any) -> ModelConfig:
-    """Read a hub id, a folder, a JSON file, a dict or a transformers config."""
-    from transformers import AutoConfig
+def read_config(source: object) -> ModelConfig:
+    """Read the layers of a model's text decoder.
 
-    if isinstance(source, str | Path) and Path(source).is_file():
-        source = json.loads(Path(source).read_bytes())
-    if isinstance(source, dict):
-        source = AutoConfig.for_model(**source)
-    elif isinstance(source, str | Path):
-        source = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    text = source.get_text_config(decoder=True)
-    usual = "sliding_attention" if getattr(text, "sliding_window", None) else "full_attention"
-    types = getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
-    dtype = source.dtype and str(source.dtype).removeprefix("torch.")
-    layers = tuple(_layer(text, name) for name in types)
-    return ModelConfig(layers, dtype, getattr(text, "max_position_embeddings", None))
+    What no backend can serve goes into a spec's `needs`, with its config key.
+
+    Args:
+        source: A hub id, a folder, a JSON file, a dict, or a transformers config.
+
+    Raises:
+        ModelError: The config cannot be found, is past a limit, or is not valid.
+    """
+    path = find_file(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
+    try:
+        keys = keys_of(load_file(path) if path else source)
+        layers = read_layers(keys)
+        return ModelConfig(layers, _dtype(keys), _max_seq_len(keys), tuple(keys.notes))
+    except ConfigError as error:
+        raise ModelError(f"{path or 'the config'}: {error}") from error
 
 
-def _layer(config: Any, name: str) -> Layer:
-    if name in ("mlp", "moe"):
-        return None
-    if name in ("conv", "linear_attention"):
-        return StateSpec((StateTensor((config.hidden_size,)),))
-    heads = config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    latent = None
-    if getattr(config, "kv_lora_rank", None):
-        latent = Latent(config.kv_lora_rank, config.qk_rope_head_dim)
-        head_dim = config.qk_nope_head_dim + config.qk_rope_head_dim
-    windows = {"sliding_attention": "sliding_window", "chunked_attention": "attention_chunk_size"}
-    scalar = getattr(config, "query_pre_attn_scalar", None)
-    return AttentionSpec(
-        num_heads=heads,
-        num_kv_heads=getattr(config, "num_key_value_heads", None) or heads,
-        head_dim=head_dim,
-        scale=scalar and scalar**-0.5,
-        window=getattr(config, windows[name]) if name in windows else None,
-        chunked=name == "chunked_attention",
-        soft_cap=getattr(config, "attn_logit_softcapping", None),
-        sinks=config.model_type == "gpt_oss",
-        latent=latent,
-    )
+def _dtype(keys: Keys) -> str | None:
+    with contextlib.suppress(ConfigError):
+        return dtype_name("dtype", keys.get("dtype", "torch_dtype"), COMPUTE_DTYPES)
+    return None
+
+
+def _max_seq_len(keys: Keys) -> int | None:
+    # "No limit" is written as -1, or as a huge number.
+    longest = keys.get(*_MAX_SEQ_LEN)
+    if isinstance(longest, int | float) and longest >= 1:
+        return int(min(longest, LIMITS["max_seq_len"]))
+    return None

@@ -1,0 +1,30 @@
+"""What only a model's code tells, by `model_type`. All else is read from keys."""
+
+from collections.abc import Callable
+
+# Architectures whose `model_type` is that of an unrelated model.
+MISLABELLED = ("Grok1ForCausalLM",)
+
+SINKS = ("gpt_oss", "granite_swa", "granitemoe_swa", "flint", "deepseek_v4", "hy_v4", "inkling2")
+SINKS_WHEN_SLIDING = ("mimo_v2_flash",)
+DOUBLE_KV_HEADS_WHEN_SLIDING = ("mimo_v2_flash",)
+# They apply `sliding_window` to the layers that they call `full_attention`.
+ALWAYS_SLIDING = ("minimax",)
+ALIBI_UNLESS_POSITIONED = ("baichuan",)
+ONLY_STATE = ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm")
+
+# The scale of the scores, from the head size.
+SCALES: dict[str, Callable[[int], float]] = {
+    **dict.fromkeys(("gemma3n", "gemma4", "gemma4_unified", "gpt_neo"), lambda _: 1.0),
+    **dict.fromkeys(("zamba", "zamba2"), lambda head_dim: (head_dim / 2) ** -0.5),
+    "inkling": lambda head_dim: 1 / head_dim,
+}
+
+NEEDS = {
+    "bloom": "ALiBi",
+    "cpmant": "a relative position bias",
+    "diffllama": "differential attention",
+    "prophetnet": "a relative position bias",
+    "reformer": "hashed and local attention",
+    "xlnet": "two-stream relative attention",
+}

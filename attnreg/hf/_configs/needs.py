@@ -1,0 +1,100 @@
+"""What a config asks of attention beyond a spec's fields, in words and with its key."""
+
+import re
+from collections.abc import Iterator
+
+from attnreg.hf._configs import families
+from attnreg.hf._configs.keys import Keys
+from attnreg.hf._configs.layout import WINDOW_KEYS, LayerType
+
+# Features, each with the keys that switch it on.
+_SWITCHES = {
+    "ALiBi": ("alibi", "use_alibi", "attn_config.alibi"),
+    "a relative position bias": ("relative_attention_num_buckets", "rel_extent"),
+    "cross attention": ("is_encoder_decoder", "add_cross_attention"),
+    "a bidirectional prefix": ("prefix_lm", "attn_config.prefix_lm"),
+    "a dynamic mask": ("keep_window_size",),
+    "dual chunk attention": ("dual_chunk_attention_config",),
+    "block-sparse attention": ("sparse_config", "blocksparse_block_size"),
+    "layers with parts left out": ("skip",),
+}
+_LOOPS = ("n_recurrent_loops", "loop_num_passes", "total_ut_steps")
+_INDEXER = ("index_topk", "index_topk_blocks", "indexer_budget")
+_SHARED_KV = ("num_kv_shared_layers", "kv_source_layers")
+
+# In a family that transformers lacks, these words in a key that was not read are a warning sign.
+_ATTENTION_WORDS = re.compile(
+    r"^(?!mtp_|context_)(.*_)?(window|swa|sliding|alibi|sinks?|mamba|ssm|hybrid|cla|blocksparse"
+    r"|bidirectional|(linear|sparse|local|cross|global)_att(n|ention)"
+    r"|att(n|ention)_(types?|pattern|scale|mode|hidden_size)"
+    r"|block_configs|per_layer_config|mixer_types)($|_)"
+)
+_STATE_WORDS = re.compile("mamba|ssm|linear_att")
+
+
+def attention_needs(keys: Keys, kind: LayerType) -> Iterator[str]:
+    """Each thing that the layer's attention does and that no field of a spec says."""
+    if kind.attention == "indexed":
+        key = keys.quote(*_INDEXER) if keys.find(*_INDEXER) else "layer_types"
+        yield f"a sparse-attention indexer ({key})"
+    if keys.family in families.NEEDS:
+        yield f"{families.NEEDS[keys.family]} ({keys.quote('model_type')})"
+    if keys.family in families.ALIBI_UNLESS_POSITIONED and not keys.get("max_position_embeddings"):
+        yield f"ALiBi ({keys.quote('model_type')}, with no max_position_embeddings)"
+    for feature, names in _SWITCHES.items():
+        yield from (f"{feature} ({keys.quote(name)})" for name in names if keys.get(name))
+    if (keys.optional_count(*_LOOPS) or 1) > 1:
+        yield f"layers that run several times a step ({keys.quote(*_LOOPS)})"
+    if keys.get("position_embedding_type") in ("alibi", "relative_key", "relative_key_query"):
+        yield f"a position bias ({keys.quote('position_embedding_type')})"
+    crossing = keys.get("cross_attention_layers")
+    if isinstance(crossing, list) and keys.layer in crossing:
+        yield "cross attention (cross_attention_layers)"
+    if key := _bidirectional_key(keys):
+        yield f"bidirectional attention ({keys.quote(key)})"
+    yield from _shared_kv(keys)
+
+
+def _shared_kv(keys: Keys) -> Iterator[str]:
+    """Within a model, sharing is served by copies. A drafter may share all with its target."""
+    if not (shared := keys.get(*_SHARED_KV)):
+        return
+    if shared == keys.get("num_hidden_layers"):
+        yield f"another model's keys and values ({keys.quote(*_SHARED_KV)})"
+    else:
+        keys.note(
+            f"some layers reuse another's keys and values ({keys.quote(*_SHARED_KV)}); "
+            "the plan gives each a copy, so it counts more cache than sharing would need"
+        )
+
+
+def _bidirectional_key(keys: Keys) -> str | None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    # Other models carry an `is_decoder` of false too, and ignore it.
+    is_encoder = keys.family in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    signs = {
+        "use_bidirectional_attention": keys.get("use_bidirectional_attention") in (True, "all"),
+        "is_causal": keys.get("is_causal") is False,
+        "causal": keys.get("causal") is False,
+        "is_decoder": is_encoder and keys.get("is_decoder") is False,
+        "architectures": "ForMaskedLM" in str(keys.get("architectures")),
+    }
+    return next((key for key, found in signs.items() if found), None)
+
+
+def unread_needs(keys: Keys, *, has_state: bool) -> tuple[str, ...]:
+    """Once all layers are read: the other keys of an unknown family that may change attention."""
+    if keys.has_class:
+        return ()
+    known = {*keys.values, *WINDOW_KEYS}
+    unread = [
+        name
+        for name, value in keys.source.items()
+        if value and name.lstrip("_") not in known and _ATTENTION_WORDS.search(name)
+    ]
+    return tuple(
+        f"a key that attnreg cannot interpret ({keys.quote(name)})"
+        for name in unread
+        if not (has_state and _STATE_WORDS.search(name))
+    )
