@@ -1,0 +1,1 @@
+"""Turning a transformers model into a forward function over packed requests."""

@@ -1,0 +1,166 @@
+"""A transformers model as a runner wants it: a body over packed tokens, and a head."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+import attnreg
+from attnreg._errors import ModelError, describe
+from attnreg._specs.layers import AttentionSpec
+from attnreg.hf._adapter import attention
+from attnreg.hf._adapter.baseline import run_baseline
+from attnreg.hf._adapter.experts import choose_experts
+from attnreg.hf._adapter.host_reads import find_host_readers
+from attnreg.hf._adapter.mixers import RecurrentCall
+from attnreg.hf._adapter.modules import clone, tensors
+from attnreg.hf._adapter.positions import freeze_positions
+from attnreg.hf._adapter.probe import TOLERANCE, run_probe
+from attnreg.hf._adapter.specs import attention_spec, combine, declared_specs
+from attnreg.hf._configs import read_config
+
+SAMPLE_TOKENS = 5
+
+
+class AdaptedModel:
+    """Rewires a clone that shares the model's weights, so the model itself is never changed.
+
+    Attributes:
+        layers: Its specs.
+        mixers: Its state layers' code.
+        limit: The longest request that it can run rightly, if there is one.
+        sample: A short prompt.
+        sample_logits: What transformers makes of that prompt.
+
+    Raises:
+        ModelError: The model cannot be run correctly.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.name = type(model).__name__
+        with self._refusing():
+            _check_model(model)
+            declared = read_config(model.config)
+            declared_attention, declared_state = declared_specs(declared.layers)
+            self.device, self.dtype = model.device, model.dtype
+            self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
+            self._model = clone(model)
+            self._names = {module: name for name, module in self._model.named_modules()}
+            self.limit = freeze_positions(self._model, declared.max_seq_len)
+
+            spread = torch.arange(1, SAMPLE_TOKENS + 1) * self.vocab_size // (SAMPLE_TOKENS + 2)
+            self.sample, self._ids = spread.tolist(), spread.to(self.device)
+            self._baseline = run_baseline(self._model, self._ids)
+            self.sample_logits = self._baseline.logits
+            self.mixers = {mixer.layer: mixer for mixer in self._baseline.mixers.values()}
+            self._check_mixers(declared_state)
+            states = {layer: mixer.spec for layer, mixer in self.mixers.items()}
+            self.layers = combine(len(declared.layers), self._bind(declared_attention), states)
+        self._body = self._baseline.body.forward
+
+    def split(self, step_tokens: int) -> list[str]:
+        """Part the body from the head. Returns the names of the modules that run between graphs."""
+        body = self._baseline.body
+        with self._refusing():
+            choose_experts(self._model, step_tokens)
+            readers = find_host_readers(body.modules(), self._rehearse, self.device)
+            for module in readers:
+                if hasattr(module, "inv_freq"):
+                    raise ModelError(f"{self._names[module]} follows the batch's longest request")
+                module.forward = functools.partial(attnreg.eagerly, module.forward)
+            readers += self._mixers_that_read()
+        self._body, body.forward = body.forward, self._hand_back
+        return [self._names[module] for module in readers]
+
+    def forward(self, *, positions: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
+        """The hidden states of packed tokens."""
+        hidden: torch.Tensor = self._body(**_arguments(token_ids, positions)).last_hidden_state
+        return hidden[0]
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Run the model around a body that hands `hidden` back: some cap or scale their logits."""
+        logits: torch.Tensor = self._model(inputs_embeds=hidden[None], return_dict=True).logits
+        return logits[0]
+
+    def _hand_back(self, *args: Any, inputs_embeds: torch.Tensor, **kwargs: Any) -> Any:
+        return self._baseline.output_type(last_hidden_state=inputs_embeds)
+
+    def _check_mixers(self, declared: set[int]) -> None:
+        if self.mixers.keys() != declared:
+            raise ModelError(
+                f"its config declares a state in layers {sorted(declared)}, and it keeps one in "
+                f"transformers' cache for layers {sorted(self.mixers)}"
+            )
+        one_of_each = {type(module): module for module in self._baseline.mixers}
+        for module in one_of_each.values():
+            mixer = self._baseline.mixers[module]
+            mixer.check_resumes(self._names[module], self._baseline.mixer_input)
+
+    def _bind(self, declared: dict[int, AttentionSpec]) -> dict[int, AttentionSpec]:
+        """Send attention and state to attnreg. Returns the attention layers' specs."""
+        probe = run_probe(self._model, self._baseline.body, self._baseline.mixers, self._ids)
+        callers = {call.module for call in probe.calls}
+        if not len(probe.calls) == len(callers) == len(declared):
+            raise ModelError(
+                f"it has {len(declared)} attention layers, and {len(callers)} modules make "
+                f"{len(probe.calls)} calls to transformers' attention interface"
+            )
+        specs = {}
+        for layer, call in zip(declared, probe.calls, strict=True):
+            specs[layer] = attention_spec(self._names[call.module], call, declared[layer])
+            attention.bind(call.module, layer, specs[layer])
+        probe.check_tokens_stay_apart(self._names)
+        for module, mixer in self._baseline.mixers.items():
+            module.forward = RecurrentCall(mixer.layer)
+        self._model.config._attn_implementation = attention.IMPLEMENTATION
+        return specs
+
+    def _rehearse(self) -> None:
+        with attnreg.without_cache():
+            self._baseline.body.forward(**_arguments(self._ids, torch.zeros_like(self._ids)))
+
+    def _mixers_that_read(self) -> list[torch.nn.Module]:
+        """Mixers run between piecewise graphs anyway, so a read costs only the decode graphs."""
+        hidden = self._baseline.mixer_input[:, :1]
+        readers = []
+        for module, mixer in self._baseline.mixers.items():
+            stand_in = torch.nn.Module()
+            stand_in.forward = functools.partial(mixer, hidden, mixer.new_state(self.device))
+            if find_host_readers([stand_in], stand_in, self.device):
+                readers.append(module)
+        return readers
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            with torch.no_grad():
+                yield
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            cause = error if isinstance(error, ModelError) else f"it raised {describe(error)}"
+            raise ModelError(f"cannot run {self.name}: {cause}") from error
+
+
+def _arguments(token_ids: torch.Tensor, positions: torch.Tensor) -> dict[str, Any]:
+    return {
+        "input_ids": token_ids[None],
+        "position_ids": positions[None].long(),
+        "use_cache": False,
+        "return_dict": True,
+    }
+
+
+def _check_model(model: Any) -> None:
+    if not isinstance(model, PreTrainedModel) or not model.can_generate():
+        raise ModelError("it is not a transformers model with a language-modelling head")
+    if model.config.is_encoder_decoder:
+        raise ModelError("it is an encoder-decoder model")
+    devices = {str(tensor.device) for tensor in tensors(model)}
+    if len(devices) > 1 or "meta" in devices:
+        raise ModelError(f"its weights must be on one real device, not on {sorted(devices)}")
+    if model.dtype not in TOLERANCE:
+        raise ModelError(f"its dtype is {model.dtype}, not float32, float16 or bfloat16")

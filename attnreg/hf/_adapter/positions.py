@@ -1,0 +1,48 @@
+"""Position encodings that change once the longest request in a batch passes some length.
+
+Packed requests would change each other's answers there. Below that length the encoding is fixed,
+so it is frozen in that form and the length becomes a limit.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class LengthLimit(NamedTuple):
+    """The most tokens that a request may have, and why."""
+
+    tokens: int
+    reason: str
+
+
+def freeze_positions(model: Any, declared_len: int | None) -> LengthLimit | None:
+    """Make each token's encoding depend on its own position only. Returns the tightest limit."""
+    limits = []
+    for module in model.modules():
+        limits += [*_freeze_rope(module), *_freeze_temperature(module)]
+    if declared_len and not getattr(model.config.get_text_config(), "rope_parameters", None):
+        limits.append(LengthLimit(declared_len, "it has no positions past that"))
+    return min(limits, default=None)
+
+
+def _freeze_rope(module: Any) -> Iterator[LengthLimit]:
+    kinds = vars(module).get("rope_type", {})
+    for layer_type, kind in (kinds if isinstance(kinds, dict) else {None: kinds}).items():
+        if kind == "longrope":
+            rope = module.config.rope_parameters
+            tokens = rope.get(layer_type, rope)["original_max_position_embeddings"]
+        elif "dynamic" in str(kind):
+            tokens = module.original_max_seq_len
+        else:
+            continue
+        prefix = f"{layer_type}_" if layer_type else ""
+        setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq"))
+        module.rope_type = {**module.rope_type, layer_type: "default"} if layer_type else "default"
+        yield LengthLimit(tokens, f"past that its {kind} RoPE follows the batch's longest request")
+
+
+def _freeze_temperature(module: Any) -> Iterator[LengthLimit]:
+    if vars(module).get("attn_temperature_tuning") and not module.use_rope:
+        module.attn_temperature_tuning = False
+        reason = "past that its attn_temperature_tuning follows a token's row in the batch"
+        yield LengthLimit(module.floor_scale - 1, reason)

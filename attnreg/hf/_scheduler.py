@@ -1,0 +1,130 @@
+"""Which tokens each step runs: chunked prefill, with requests joining as others finish."""
+
+from collections import deque
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from attnreg._resolver.plan import Plan
+from attnreg._runtime.batch import Batch, IntArray
+from attnreg.hf._drafts import draft
+from attnreg.hf._job import Job
+
+
+class Turn(NamedTuple):
+    """One step's work.
+
+    Attributes:
+        rows: The tokens to sample after, or `None` for all.
+        slots: The requests that those belong to.
+        drafts: `[slots, k]`: the guesses among their tokens.
+    """
+
+    batch: Batch
+    token_ids: IntArray
+    rows: IntArray | None
+    slots: IntArray
+    drafts: IntArray
+
+
+class Scheduler:
+    """Gives each running request a slot, and all the pages that it can need.
+
+    State is kept in arrays by slot, so that a step loops over no requests, drafting aside.
+
+    Attributes:
+        results: Each finished request's new tokens.
+    """
+
+    def __init__(self, job: Job, plan: Plan, num_pages: int, end_tokens: Collection[int]) -> None:
+        config = self._config = plan.config
+        self._job, self._page_size = job, plan.page_size
+        self._end_tokens = np.array(list(end_tokens), np.int64)
+        self._room = min(config.max_seq_len, num_pages * plan.page_size)
+        job.check_fits(config.max_seq_len, f"max_seq_len is {config.max_seq_len}")
+        job.check_fits(self._room, f"the cache's {num_pages} pages hold {self._room}")
+        self.results: list[list[int]] = [[] for _ in job.prompts]
+        self._waiting = deque(range(len(job.prompts)) if job.max_new_tokens else ())
+
+        slots = min(len(job.prompts), config.decode_tokens // config.query_len)
+        width = max(job.lengths, default=0) + config.query_len
+        self._tokens = np.zeros((slots, width), np.int64)
+        self._table = np.zeros((slots, -(-width // plan.page_size)), np.int32)
+        self._request, self._known, self._computed, self._limit = np.zeros((4, slots), np.int64)
+        self._free_slots, self._free_pages = list(range(slots)), list(range(num_pages))
+        self._running = np.zeros(0, np.int64)  # oldest first, which puts decodes before prefills
+
+    def next_turn(self) -> Turn | None:
+        """The next step, or `None` once every request has finished."""
+        self._admit()
+        if not self._running.size:
+            return None
+        slots = self._running
+        pending = self._known[slots] - self._computed[slots]
+        if pending.max() == 1 and self._computed[slots].all():
+            return self._decode(slots)
+        spare = self._config.step_tokens - (pending.cumsum() - pending)
+        query = np.minimum(pending, spare)[spare > 0]
+        slots, ends = slots[: len(query)], query.cumsum()
+        positions = np.arange(ends[-1]) + (self._computed[slots] - ends + query).repeat(query)
+        ready = query == pending[: len(query)]
+        batch, token_ids = self._advance(slots, query), self._tokens[slots.repeat(query), positions]
+        return Turn(
+            batch, token_ids, ends[ready] - 1, slots[ready], np.zeros((ready.sum(), 0), int)
+        )
+
+    def accept(self, turn: Turn, sampled: IntArray) -> None:
+        """Keep each request's next token, and one more for each draft that proved right."""
+        slots, width = turn.slots, 1 + turn.drafts.shape[1]
+        sampled, known = sampled.reshape(len(slots), width), self._known[slots]
+        self._tokens[slots[:, None], known[:, None] + np.arange(width)] = sampled
+        is_end = (sampled[..., None] == self._end_tokens).any(axis=2)
+        goes_on = (sampled[:, :-1] == turn.drafts) & ~is_end[:, :-1]
+        kept = np.minimum(1 + goes_on.cumprod(axis=1).sum(axis=1), self._limit[slots] - known)
+        known = self._known[slots] = known + kept
+        self._computed[slots] = known - 1
+        ended = is_end[np.arange(len(slots)), kept - 1] | (known == self._limit[slots])
+        for slot in slots[ended].tolist():
+            self._finish(slot)
+
+    def _decode(self, slots: IntArray) -> Turn:
+        computed = self._computed[slots]
+        width = min(self._config.query_len, self._room - int(computed.max()))
+        tokens = np.empty((len(slots), width), np.int64)
+        tokens[:, 0] = self._tokens[slots, computed]
+        if width > 1:
+            tokens[:, 1:] = [draft(self._tokens[s, : self._known[s]], width - 1) for s in slots]
+        batch = self._advance(slots, np.full(len(slots), width))
+        return Turn(batch, tokens.ravel(), None, slots, tokens[:, 1:])
+
+    def _advance(self, slots: IntArray, query: IntArray) -> Batch:
+        batch = Batch(query, self._computed[slots], self._table[slots], slots)
+        self._computed[slots] += query
+        return batch
+
+    def _admit(self) -> None:
+        while self._waiting and self._free_slots:
+            prompt = self._job.prompts[self._waiting[0]]
+            limit = len(prompt) + self._job.max_new_tokens
+            pages = self._pages_for(limit)
+            if pages > len(self._free_pages):
+                return
+            slot = self._free_slots.pop()
+            self._table[slot, :pages] = self._free_pages[-pages:]
+            del self._free_pages[-pages:]
+            self._tokens[slot, : len(prompt)] = prompt
+            self._request[slot], self._limit[slot] = self._waiting.popleft(), limit
+            self._known[slot], self._computed[slot] = len(prompt), 0
+            self._running = np.append(self._running, slot)
+
+    def _finish(self, slot: int) -> None:
+        limit = int(self._limit[slot])
+        new = self._tokens[slot, limit - self._job.max_new_tokens : self._known[slot]]
+        self.results[self._request[slot]] = new.tolist()
+        self._free_pages += self._table[slot, : self._pages_for(limit)].tolist()
+        self._free_slots.append(slot)
+        self._running = self._running[self._running != slot]
+
+    def _pages_for(self, limit: int) -> int:
+        return -(-min(limit + self._config.speculative_tokens, self._room) // self._page_size)

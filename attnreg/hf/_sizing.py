@@ -1,0 +1,94 @@
+"""The config and the cache size that follow from a model and, if it is known, its job."""
+
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from typing import Any
+
+import torch
+
+from attnreg._errors import ConfigError, ModelError
+from attnreg._resolver.plan import Plan
+from attnreg._specs.config import Config
+from attnreg._specs.device import Device
+from attnreg._specs.dtypes import dtype_name
+from attnreg._specs.validate import suggest
+from attnreg.hf._adapter.model import AdaptedModel
+from attnreg.hf._job import Job
+
+_OPTIONS = [each.name for each in fields(Config) if each.name not in ("variants", "uncapturable")]
+CPU_CACHE_BYTES = 2**31
+
+
+def make_config(model: AdaptedModel, options: Mapping[str, Any], job: Job | None) -> Config:
+    """An option that is `None` counts as not given."""
+    for name in options.keys() - _OPTIONS:
+        raise ConfigError(f"unknown option {name!r}; {suggest(name, _OPTIONS)}")
+    given = {name: value for name, value in options.items() if value is not None}
+    config = Config(**{"device": Device.detect(model.device), "dtype": model.dtype, **given})
+    _check(config, model)
+
+    length = config.max_seq_len
+    if job and "max_seq_len" not in given:
+        length = max(job.lengths, default=1) + config.speculative_tokens
+    if model.limit:
+        cause = f"{model.name} runs up to {model.limit.tokens} tokens: {model.limit.reason}"
+        if job:
+            job.check_fits(model.limit.tokens, cause)
+        elif given.get("max_seq_len", 0) > model.limit.tokens:
+            raise ModelError(f"max_seq_len is {length}, and {cause}")
+        length = min(length, model.limit.tokens)
+    config = replace(config, max_seq_len=length)
+    if job is None:
+        return config
+    job.check_fits(length, f"max_seq_len is {length}")
+    if "max_seqs" not in given:
+        config = replace(config, max_seqs=max(1, min(len(job.prompts), config.max_seqs)))
+    return _with_few_sizes(config, job)
+
+
+def default_pages(plan: Plan, device: torch.device, job: Job | None) -> int:
+    """Pages for the largest batch, within half the free memory, but always for one request."""
+    config = plan.config
+    lengths = [config.max_seq_len] * config.max_seqs
+    if job and job.prompts:
+        lengths = sorted(job.lengths, reverse=True)[: config.max_seqs]
+    pages = [-(-(length + config.speculative_tokens) // plan.page_size) for length in lengths]
+    budget = CPU_CACHE_BYTES
+    if device.type != "cpu":
+        budget = torch.get_device_module(device).mem_get_info(device)[0] // 2
+    return max(pages[0], min(sum(pages), budget // max(1, plan.bytes_per_page)))
+
+
+def check_one_process(tp: int) -> None:
+    if tp > 1:
+        raise ConfigError(f"tp={tp} needs several processes, and models run here in one")
+
+
+def _check(config: Config, model: AdaptedModel) -> None:
+    check_one_process(config.tp)
+    if config.dtype != (dtype := dtype_name("dtype", model.dtype)):
+        raise ConfigError(f"dtype is {config.dtype}, and the model is in {dtype}")
+    if config.speculative_tokens and model.mixers:
+        raise ModelError(
+            f"cannot speculate on {model.name}: "
+            "its state layers cannot take back a rejected draft; set speculative_tokens to 0"
+        )
+
+
+def _with_few_sizes(config: Config, job: Job) -> Config:
+    """Graphs that serve one job must repay their capture within it."""
+    largest = max(1, min(config.step_tokens, sum(map(len, job.prompts))))
+    # On an accelerator, steps below these sizes all take about the same time.
+    decode, mixed = (1, 8) if config.device.platform == "cpu" else (16, 512)
+    return replace(
+        config,
+        decode_sizes=config.decode_sizes or _quarters(config.decode_tokens, decode),
+        mixed_sizes=config.mixed_sizes or _quarters(largest, mixed),
+    )
+
+
+def _quarters(largest: int, least: int) -> list[int]:
+    sizes = [largest]
+    while sizes[-1] // 4 >= least:
+        sizes.append(sizes[-1] // 4)
+    return sizes
