@@ -8,6 +8,7 @@ import typer
 
 from attnreg._cli.backends import backends
 from attnreg._cli.explain import explain
+from attnreg._cli.generate import generate
 from attnreg._cli.output import note
 from attnreg._errors import AttnregError
 
@@ -20,6 +21,7 @@ app = typer.Typer(
 app.callback()(lambda: None)
 app.command()(backends)
 app.command()(explain)
+app.command()(generate)
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -59,13 +59,9 @@ def default_pages(plan: Plan, device: torch.device, job: Job | None) -> int:
     return max(pages[0], min(sum(pages), budget // max(1, plan.bytes_per_page)))
 
 
-def check_one_process(tp: int) -> None:
-    if tp > 1:
-        raise ConfigError(f"tp={tp} needs several processes, and models run here in one")
-
-
 def _check(config: Config, model: AdaptedModel) -> None:
-    check_one_process(config.tp)
+    if config.tp > 1:
+        raise ConfigError(f"tp={config.tp} needs several processes, and an engine runs in one")
     if config.dtype != (dtype := dtype_name("dtype", model.dtype)):
         raise ConfigError(f"dtype is {config.dtype}, and the model is in {dtype}")
     if config.speculative_tokens and model.mixers:
