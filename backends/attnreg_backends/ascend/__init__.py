@@ -1,0 +1,1 @@
+"""Attention and graphs on Ascend NPUs, through torch_npu."""

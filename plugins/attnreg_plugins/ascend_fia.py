@@ -1,0 +1,98 @@
+"""Plugin for Huawei's fused infer attention (FIA), and for graphs on Ascend NPUs."""
+
+import importlib
+import re
+from collections.abc import Iterator
+
+import attnreg
+from attnreg import (
+    AttentionSpec,
+    BackendInfo,
+    CacheLayout,
+    Config,
+    GraphSupport,
+    Padding,
+    Refusal,
+    Support,
+    hookimpl,
+)
+
+LEAST_VERSION = (2, 11)
+INSTALL = "pip install 'attnreg[ascend]'"
+# The vendor's documents disagree on block sizes. This one alone meets them all.
+PAGE_SIZE = 128
+ITEM_BYTES = 2
+
+
+@hookimpl
+def attnreg_backend() -> BackendInfo:
+    return BackendInfo(
+        name="ascend_fia",
+        summary="Huawei's fused infer attention, on Ascend NPUs",
+        contract=1,
+        kinds=("full", "sliding"),
+        platforms=("npu",),
+        libraries=("torch-npu",),
+    )
+
+
+@hookimpl
+def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
+    if reasons := list(_obstacles(config, spec)):
+        return Refusal(*reasons)
+    return Support(
+        GraphSupport.UNIFORM_BATCH,
+        "its lengths are rebound before each replay, but a mixed batch's graph would need "
+        "requests with no query, which FIA is not known to take there",
+        priority=50,
+        page_sizes=(PAGE_SIZE,),
+        layout=CacheLayout.CONTIGUOUS,
+        # A graph is captured on padding alone, and that has to be a real call.
+        padding=Padding.QUERY,
+        # The query and the output that all captured calls share.
+        workspace_bytes=2 * config.decode_tokens * spec.num_heads * spec.head_dim * ITEM_BYTES,
+    )
+
+
+def _obstacles(config: Config, spec: AttentionSpec) -> Iterator[str]:
+    if config.dtype == "float32":
+        yield "dtype must be float16 or bfloat16, not float32"
+    if spec.head_dim % 16:
+        yield f"head size {spec.head_dim} is not a multiple of 16"
+    for what, value, most in (
+        ("head size", spec.head_dim, 256),
+        ("the number of heads", spec.num_heads, 256),
+        ("the ratio of query to KV heads", spec.num_heads // spec.num_kv_heads, 64),
+        ("KV heads x head size", spec.num_kv_heads * spec.head_dim, 65_535),
+        ("max_seqs", config.max_seqs, 4096),
+        ("max_tokens", config.step_tokens, 65_536),
+    ):
+        if value > most:
+            yield f"{what} must be at most {most}, not {value}"
+
+
+@hookimpl
+def attnreg_unavailable() -> str | None:
+    try:
+        version = importlib.import_module("torch_npu").__version__
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
+            return f"torch_npu is not installed; run {INSTALL}"
+        return f"torch_npu fails to import ({error}); check the CANN toolkit, then run {INSTALL}"
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < LEAST_VERSION:
+        return "torch_npu {} is older than {}.{}; run {}".format(version, *LEAST_VERSION, INSTALL)
+    return None
+
+
+@hookimpl
+def attnreg_build(context: "attnreg.BackendContext") -> object:
+    from attnreg_backends.ascend.fia import FiaBackend
+
+    return FiaBackend(context)
+
+
+@hookimpl
+def attnreg_driver() -> object:
+    from attnreg_backends.ascend.driver import NpuDriver
+
+    return NpuDriver()
