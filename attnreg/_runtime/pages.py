@@ -2,13 +2,17 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from attnreg._errors import StepError
 from attnreg._runtime.batch import IntArray, Lengths, host_ints
 from attnreg._specs.layers import AttentionSpec
+
+Mask: TypeAlias = npt.NDArray[np.bool_]
 
 
 @dataclass(slots=True)
@@ -63,6 +67,8 @@ class PageReader:
             ids = _used(places, counts, width)
             masked = self._mask(table, counts, width)
             slots = ids[index] * self.page_size + offset
+            if self.spec.window:
+                _stand_in(ids, starts, self._outside_window(starts, lengths))
             return Pages(ids, starts, slots, places.size, device_table=masked)
 
         if isinstance(table, np.ndarray):
@@ -71,11 +77,14 @@ class PageReader:
         else:
             ids = _flatten(table, counts)
         # Seen as unsigned, a negative id is a huge one.
-        if not 0 <= ids[ids.view(np.uint64).argmax()] < self.num_pages:
-            self._excuse_or_refuse(ids, starts, lengths)
+        all_valid = 0 <= ids[ids.view(np.uint64).argmax()] < self.num_pages
+        freed = None if all_valid else self._freed(ids, starts, lengths)
         written = ids[index]
         slots = written * self.page_size + offset
-        return Pages(ids, starts, slots, self.scratch, self._is_shared(ids, written, slots))
+        shared = self._is_shared(ids if freed is None else ids[~freed], written, slots)
+        if freed is not None:
+            _stand_in(ids, starts, freed)
+        return Pages(ids, starts, slots, self.scratch, shared)
 
     def _mask(self, table: torch.Tensor, counts: IntArray, width: int) -> torch.Tensor:
         """A flat copy with bad ids sent to the scratch page, whose id comes last."""
@@ -90,26 +99,29 @@ class PageReader:
         masked = table.where((table >= 0) & (table < self.num_pages), self.scratch)
         return torch.nn.functional.pad(masked.flatten().int(), (0, 1), value=self.scratch)
 
-    def _excuse_or_refuse(self, ids: IntArray, starts: IntArray, lengths: Lengths) -> None:
+    def _freed(self, ids: IntArray, starts: IntArray, lengths: Lengths) -> Mask:
         """An engine may free the pages that have left the window, and put -1 in their place."""
-        bad = np.flatnonzero((ids < 0) | (ids >= self.num_pages))
-        request = np.searchsorted(starts, bad, side="right") - 1
-        column = bad - starts[request]
-        excused = np.zeros(len(bad), bool)
-        if window := self.spec.window:
-            first = (lengths.total - lengths.query)[request]
-            first_seen = first - first % window if self.spec.chunked else first - window + 1
-            excused = (ids[bad] == -1) & (column < first_seen // self.page_size)
-        if not excused.all():
-            at = excused.argmin()
+        freed: Mask = (ids == -1) & self._outside_window(starts, lengths)
+        bad = ((ids < 0) | (ids >= self.num_pages)) & ~freed
+        if bad.any():
+            at = bad.argmax()
+            request = np.searchsorted(starts, at, side="right") - 1
             raise StepError(
-                f"page_table[{request[at]}][{column[at]}] is {ids[bad[at]]}; "
+                f"page_table[{request}][{at - starts[request]}] is {ids[at]}; "
                 f"page ids run from 0 to {self.num_pages - 1}"
             )
-        ids[bad] = self.scratch
+        return freed
+
+    def _outside_window(self, starts: IntArray, lengths: Lengths) -> Mask:
+        """Which of the batch's pages no new token sees."""
+        first, first_seen = lengths.total - lengths.query, np.zeros_like(lengths.total)
+        if window := self.spec.window:
+            first_seen = first - first % window if self.spec.chunked else first - window + 1
+        first_page = starts[:-1] + first_seen // self.page_size
+        return np.arange(starts[-1]) < first_page.repeat(np.diff(starts))
 
     def _is_shared(self, ids: IntArray, written: IntArray, slots: IntArray) -> bool:
-        is_written = np.zeros(max(self.num_pages, self.scratch + 1), bool)
+        is_written = np.zeros(self.num_pages, bool)
         is_written[written] = True
         if np.count_nonzero(is_written.take(ids)) == len(set(written.tolist())):
             return False
@@ -119,6 +131,15 @@ class PageReader:
                 f"page_table puts two new tokens in one slot of page {repeats[0] // self.page_size}"
             )
         return True
+
+
+def _stand_in(ids: IntArray, starts: IntArray, unseen: Mask) -> None:
+    """Put each request's last page in the place of those that it no longer sees.
+
+    A kernel's tile may still reach into one and weigh it by zero, so it must be finite. The
+    scratch page, where padding lands, need not be.
+    """
+    np.copyto(ids, ids[starts[1:] - 1].repeat(np.diff(starts)), where=unseen)
 
 
 def _used(table: IntArray, counts: IntArray, width: int) -> IntArray:
