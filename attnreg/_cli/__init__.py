@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import typer
 
 from attnreg._cli.backends import backends
+from attnreg._cli.check import check
 from attnreg._cli.explain import explain
 from attnreg._cli.generate import generate
 from attnreg._cli.output import note
@@ -22,6 +23,7 @@ app.callback()(lambda: None)
 app.command()(backends)
 app.command()(explain)
 app.command()(generate)
+app.command()(check)
 
 
 def main(args: Sequence[str] | None = None) -> None:

@@ -30,6 +30,7 @@ class BackendInfo:
             spec's `needs`.
         platforms: The torch device types that it runs on.
         libraries: Distributions whose versions a check report should name.
+        interpreted_on: Platforms on which an interpreter runs its kernels. Check reports say so.
     """
 
     name: str
@@ -39,12 +40,13 @@ class BackendInfo:
     features: Collection[str] = ()
     platforms: Collection[str] = ("cpu", "cuda", "npu")
     libraries: Collection[str] = ()
+    interpreted_on: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z][\w.-]*", self.name, re.ASCII):
             raise ConfigError(f"a backend's name is letters, digits, '_' and '-': {self.name!r}")
         object.__setattr__(self, "name", normalize(self.name))
-        for name in ("kinds", "features", "platforms", "libraries"):
+        for name in ("kinds", "features", "platforms", "libraries", "interpreted_on"):
             values = getattr(self, name)
             values = sorted(values) if isinstance(values, set | frozenset) else values
             object.__setattr__(self, name, check_strings(name, values))

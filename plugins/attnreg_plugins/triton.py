@@ -27,6 +27,7 @@ def attnreg_backend() -> BackendInfo:
         features=("soft_cap", "sinks", "temperature", "fp8_kv"),
         platforms=("cuda", "cpu"),
         libraries=("triton",),
+        interpreted_on=("cpu",),
     )
 
 

@@ -1,0 +1,198 @@
+"""What a run of the kit found, and its form as JSON."""
+
+import enum
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+from attnreg._errors import ConfigError, describe
+from attnreg._specs.device import Device
+from attnreg._specs.modes import GraphSupport
+from attnreg._specs.validate import check_count, check_flag, check_strings
+
+SCHEMA = 1
+
+
+class Status(enum.StrEnum):
+    """The outcome of a case, or of a whole run."""
+
+    PASSED = "passed"
+    FAILED = "failed"
+    NOT_RUN = "not run"
+
+
+class RanOn(enum.StrEnum):
+    """What executed the backend's kernels, and so how much a pass proves."""
+
+    HARDWARE = "hardware"
+    """The accelerator itself, with its own graphs."""
+    RECORDED = "recorded driver"
+    """The CPU, whose graphs are recorded operators."""
+    INTERPRETER = "interpreter"
+    """The same, with a device's kernels interpreted."""
+    DOUBLE = "double"
+    """A stand-in for the device and its library, on CPU tensors."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One broken rule.
+
+    Attributes:
+        check: The rule's name.
+        detail: What was seen.
+        cause: The likely cause.
+        query_lens: The smallest batch found to show it, or `None` if it took no batch.
+        computed_lens: That batch's earlier tokens.
+    """
+
+    check: str
+    detail: str
+    cause: str
+    query_lens: tuple[int, ...] | None = None
+    computed_lens: tuple[int, ...] | None = None
+
+    def __str__(self) -> str:
+        lines = [f"check {self.check}: {self.detail}"]
+        if self.query_lens is not None:
+            lengths = list(self.query_lens), list(self.computed_lens or ())
+            lines.append("smallest batch: query_lens {}, computed_lens {}".format(*lengths))
+        return "\n".join([*lines, f"likely cause: {self.cause}"])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One case's outcome.
+
+    Attributes:
+        case: Its name.
+        situation: The support matrix's column that it bears on; `None` if it runs no kernel.
+        summary: Its dtype, shapes and backends, in words.
+        level: The graph support that was put to the test.
+        steps: Steps that were run and found right.
+        worst_error: The largest relative error of a head's output in those.
+        failure: The first rule that it broke.
+        not_run: Why it could not run.
+    """
+
+    case: str
+    situation: str | None = None
+    summary: str = ""
+    level: GraphSupport | None = None
+    steps: int = 0
+    worst_error: float = 0.0
+    failure: Failure | None = None
+    not_run: str | None = None
+
+    @property
+    def status(self) -> Status:
+        """Whether it passed, failed or did not run."""
+        if self.failure:
+            return Status.FAILED
+        return Status.PASSED if self.not_run is None else Status.NOT_RUN
+
+    def __str__(self) -> str:
+        head = f"{self.status:8} {self.case}: {self.summary}"
+        return "\n    ".join([head, *str(self.failure or self.not_run or "").splitlines()])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """One run of the kit on one backend and device. `str(report)` lists its cases.
+
+    Attributes:
+        libraries: Versions by distribution; `None` for one that is not installed.
+    """
+
+    backend: str
+    device: Device
+    ran_on: RanOn
+    libraries: Mapping[str, str | None]
+    thorough: bool
+    results: tuple[Result, ...]
+
+    @property
+    def status(self) -> Status:
+        """Failed if any case did. Otherwise passed, provided that the kernels ran at all."""
+        if self.failures:
+            return Status.FAILED
+        decisive = [result for result in self.results if result.situation] or self.results
+        ran = any(result.status is Status.PASSED for result in decisive)
+        return Status.PASSED if ran else Status.NOT_RUN
+
+    @property
+    def passed(self) -> bool:
+        """Whether `status` is `PASSED`."""
+        return self.status is Status.PASSED
+
+    @property
+    def failures(self) -> list[Failure]:
+        """The failure of each case that has one."""
+        return [result.failure for result in self.results if result.failure]
+
+    @property
+    def verdict(self) -> str:
+        """The outcome on one line."""
+        statuses = [result.status for result in self.results]
+        counts = ", ".join(f"{statuses.count(each)} {each}" for each in Status if each in statuses)
+        how = "" if self.status is Status.NOT_RUN else f" ({self.ran_on})"
+        return f"{self.backend} on {self.device.name}{how}: {self.status}. Cases: {counts}."
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.results), self.verdict])
+
+    def to_json(self) -> str:
+        """The report as `attnreg check --json` prints it."""
+        results = [
+            {**asdict(each), "level": getattr(each.level, "name", None), "status": each.status}
+            for each in self.results
+        ]
+        record = {"schema": SCHEMA, "status": self.status, **asdict(self), "results": results}
+        return json.dumps(record, indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Read what `to_json` wrote.
+
+        Raises:
+            ConfigError: It is not such a report.
+        """
+        try:
+            return cls._from_record(json.loads(text))
+        except ConfigError as error:
+            raise ConfigError(f"not a check report: {error}") from None
+        except KeyError as error:
+            raise ConfigError(f"not a check report: it lacks the key {error}") from None
+        except (AttributeError, RecursionError, TypeError, ValueError) as error:
+            raise ConfigError(f"not a check report: {describe(error)}") from error
+
+    @classmethod
+    def _from_record(cls, record: dict[str, Any]) -> Self:
+        if record["schema"] != SCHEMA:
+            raise ConfigError(f"it has schema {record['schema']!r}; this attnreg reads {SCHEMA}")
+        device = Device(**record["device"])
+        check_strings("its names", [record["backend"], device.name, device.platform])
+        check_strings("its versions", [each or "" for each in record["libraries"].values()])
+        check_count("capability", device.capability, least=0)
+        check_flag("thorough", record["thorough"])
+        return cls(
+            backend=record["backend"],
+            device=device,
+            ran_on=RanOn(record["ran_on"]),
+            libraries=record["libraries"],
+            thorough=record["thorough"],
+            results=tuple(_result(**each) for each in record["results"]),
+        )
+
+
+def _result(status: str, level: str | None, failure: Any, **fields: Any) -> Result:
+    if failure is not None:
+        lengths = {key: tuple(value) for key, value in failure.items() if isinstance(value, list)}
+        failure = Failure(**failure | lengths)
+    parsed = None if level is None else GraphSupport.parse(level)
+    result = Result(level=parsed, failure=failure, **fields)
+    check_strings("a case's names", [result.case, result.situation or ""])
+    if result.status != status:
+        raise ConfigError(f"case {result.case} is marked {status!r}, yet it has {result.status}")
+    return result

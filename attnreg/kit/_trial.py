@@ -1,0 +1,217 @@
+"""Running one case: capture, then each step against the rules."""
+
+import sysconfig
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from attnreg._errors import AttnregError, HostReadError, describe
+from attnreg._registry.registry import Registry
+from attnreg._runtime import Driver, PreparedStep, Runner
+from attnreg.kit._attention_rig import AttentionRig
+from attnreg.kit._report import Failure
+from attnreg.kit._rig import Staged
+from attnreg.kit._scenes import Scene
+from attnreg.kit._setups import Setup
+from attnreg.kit._spy import SpiedPlugin, Spy, no_host_reads
+from attnreg.kit._state_rig import StateRig
+
+# Of one head's output for one token, relative to its norm. Inputs are exact, so this allows for
+# rounding weights and outputs, which with an fp8 cache some kernels do in fp8.
+TOLERANCE = {
+    "float32": 1e-4,
+    "float16": 4e-3,
+    "bfloat16": 2e-2,
+    "float8_e4m3fn": 1e-1,
+    "float8_e5m2": 1e-1,
+}
+SHRINK_ATTEMPTS = 60
+STALL_CYCLES = 100_000_000
+
+CAUSES = {
+    "capture": "the backend cannot be built, warmed up or captured at the level that it reports",
+    "runs": "the report accepts a config or a batch that the backend does not handle",
+    "host_reads": "lengths are read from step.device, or a copy blocks; take them from step.host",
+    "addresses": "a hook binds a new tensor, and the graph still uses the old one; copy in place",
+    "stray_writes": "a write ignores step.device.slots, or takes its slots from an earlier step",
+    "writes": "new tokens are not stored, or not with the cache's strides and scales; "
+    "or a new request's state does not start from zeros",
+    "eager": "the kernel's lengths, pages, mask or heads are wrong, whether in a graph or not",
+    "replay": "a host value or a kernel choice froze at capture, or replay misses a buffer",
+    "mixed_replay": "query offsets or a plan froze at capture; if they must, report UNIFORM_BATCH",
+    "padding": "clears_padding is set, and forward leaves padding rows unwritten or NaN",
+    "overlap": "a hook rewrites host memory that an earlier step's queued copy has yet to read",
+}
+NAN_CAUSE = "it reads padding, the scratch page or an unused page, or leaves real rows unwritten"
+
+
+class Trial:
+    """One case's runner and rig.
+
+    Attributes:
+        steps: Steps found right so far.
+        worst_error: The largest error among those.
+    """
+
+    def __init__(self, setup: Setup, registry: Registry, driver: Driver) -> None:
+        self._setup, self._driver = setup, driver
+        self._tolerance = TOLERANCE[setup.plan.config.kv_dtype]
+        self._spies: list[Spy] = []
+        names = setup.plan.workspaces
+        self._registry = Registry(SpiedPlugin(registry[name], self._spies) for name in names)
+        self.steps, self.worst_error = 0, 0.0
+
+    def run(self) -> Failure | None:
+        """The first failure, if there is one."""
+        rig_type = StateRig if self._setup.layers[0].kind == "state" else AttentionRig
+        try:
+            self._rig = rig = rig_type(self._setup, self._driver.device)
+            rig.stage(())
+            self._runner = Runner(
+                rig.plan,
+                rig.forward,
+                rig.cache,
+                inputs=rig.inputs,
+                mixers=rig.mixers,
+                registry=self._registry,
+                driver=self._driver,
+                progress=False,
+            )
+        except Exception as error:
+            return _raised("capture", error)
+        failure = None
+        try:
+            with self._runner:
+                failure = self._first_failure()
+        except Exception as error:  # a device reports a kernel's fault at some later call
+            return failure or _raised("runs", error)
+        return failure
+
+    def _first_failure(self) -> Failure | None:
+        # Holding the tensors keeps a new one from landing at an old address.
+        self._buffers = [(*each, each[1].data_ptr()) for each in self._live_buffers()]
+        if failure := next(self._memory_faults(), None):
+            return replace(failure, detail=f"{failure.detail} during warm-up or capture")
+        for scenes in self._setup.script.rounds:
+            if failure := self._play(scenes):
+                return self._reduce(scenes, failure)
+        return None
+
+    def _reduce(self, scenes: Sequence[Scene], failure: Failure) -> Failure:
+        """Find the plainest rule and the smallest batch that show a failure."""
+        if len(scenes) > 1:
+            return failure
+        (scene,), counts = scenes, (self.steps, self.worst_error)
+        if failure.check in ("replay", "mixed_replay"):
+            eager = replace(scene, eager=True)
+            if also := self._play([eager]):
+                scene, failure = eager, also
+        # After an exception or a move, the runner is in no state to say more.
+        attempts = 0 if failure.check in ("runs", "addresses") else SHRINK_ATTEMPTS
+        candidates = scene.smaller()
+        while attempts and (candidate := next(candidates, None)):
+            attempts -= 1
+            found = self._play([candidate])
+            if found and found.check == failure.check:
+                # The larger batch tells causes apart better.
+                failure, candidates = replace(found, cause=failure.cause), candidate.smaller()
+        self.steps, self.worst_error = counts
+        return failure
+
+    def _play(self, scenes: Sequence[Scene]) -> Failure | None:
+        """Queue the scenes' steps, and only then look at what they did."""
+        staged = self._rig.stage(scenes)
+        steps = [self._runner.prepare(each.batch) for each in staged]
+        if len(steps) > 1 and self._driver.device.type == "cuda":
+            torch.cuda._sleep(STALL_CYCLES)  # so that the host runs ahead
+        try:
+            with no_host_reads(self._driver.device):
+                results = list(map(self._queue, steps, staged))
+            if failure := next(self._moved_buffers(), None) or next(self._memory_faults(), None):
+                return _at(scenes[-1], failure)
+        except Exception as error:
+            return _at(scenes[-1], _raised("runs", error))
+        for scene, step, each, result in zip(scenes, steps, staged, results, strict=True):
+            if failure := self._judge(step, each, *result):
+                if len(scenes) > 1 and not self._play([scene]):
+                    failure = _failure("overlap", f"with later steps queued, {failure.detail}")
+                return _at(scene, failure)
+        return None
+
+    def _queue(self, step: PreparedStep, staged: Staged) -> tuple[list[torch.Tensor], torch.Tensor]:
+        outputs = self._runner.run(step, **dict(zip(self._rig.inputs, staged.inputs, strict=True)))
+        return [output.clone() for output in outputs], self._rig.finite.clone()
+
+    def _judge(
+        self, step: PreparedStep, staged: Staged, outputs: list[torch.Tensor], finite: torch.Tensor
+    ) -> Failure | None:
+        where = step.key or "an eager step"
+        errors = list(map(_error, outputs, staged.expected))
+        for layer, error in enumerate(errors):
+            if error <= self._tolerance:
+                continue
+            check = "eager" if not step.key else "replay" if step.key.decode else "mixed_replay"
+            detail = f"in {where}, layer {layer}'s output"
+            if not outputs[layer].isfinite().all():
+                cause = f"{CAUSES[check]}; or {NAN_CAUSE}" if step.key else NAN_CAUSE
+                return Failure(check, f"{detail} is not finite", cause)
+            detail += f" is off by {error:.3g} (tolerance {self._tolerance:g})"
+            mistakes = staged.mistakes().items() if layer == 0 else ()
+            causes = (why for why, out in mistakes if _error(outputs[0], out) <= self._tolerance)
+            return Failure(check, detail, next(causes, CAUSES[check]))
+        if not finite:
+            return _failure("padding", f"in {where}, the output's padding rows are not finite")
+        self.steps, self.worst_error = self.steps + 1, max(self.worst_error, *errors)
+        return None
+
+    def _live_buffers(self) -> list[tuple[str, torch.Tensor]]:
+        has_graphs = self._setup.plan.mode.has_decode_graphs
+        return [each for spy in self._spies if has_graphs for each in spy.buffers()]
+
+    def _moved_buffers(self) -> Iterator[Failure]:
+        live = {(path, tensor.data_ptr()) for path, tensor in self._live_buffers()}
+        for path, _, address in self._buffers:
+            if (path, address) not in live:
+                yield _failure("addresses", f"{path} has moved since capture")
+
+    def _memory_faults(self) -> Iterator[Failure]:
+        for memory in self._rig.all_memory:
+            match memory.wrong_slot():
+                case (place, True):
+                    yield _failure("stray_writes", f"{place}, which is no new token's, changed")
+                case (place, False):
+                    yield _failure("writes", f"{place} does not hold the step's new values")
+
+
+def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    difference = actual.to(expected.device).double() - expected
+    errors = difference.norm(dim=-1) / expected.norm(dim=-1)
+    return float(errors.max()) if errors.numel() else 0.0
+
+
+def _failure(check: str, detail: str) -> Failure:
+    return Failure(check, detail, CAUSES[check])
+
+
+def _at(scene: Scene, failure: Failure) -> Failure:
+    detail = failure.detail + scene.shared * ", with the first page shared"
+    lengths = {"query_lens": scene.query_lens, "computed_lens": scene.computed_lens}
+    return replace(failure, detail=detail, **lengths)  # type: ignore[arg-type]
+
+
+def _raised(check: str, error: BaseException) -> Failure:
+    """An exception as a failure, with the last line that was neither ours nor torch's."""
+    detail = str(error) if isinstance(error, AttnregError) else describe(error)
+    check = "host_reads" if isinstance(error, HostReadError) else check
+    while error.__cause__:
+        error = error.__cause__
+    ours = (Path(__file__).parents[1], Path(torch.__file__).parent)
+    stdlib = Path(sysconfig.get_path("stdlib"))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if path.parent != stdlib and not any(map(path.is_relative_to, ours)):
+            return _failure(check, f"{detail} (in {frame.name}, {path.name}:{frame.lineno})")
+    return _failure(check, detail)
