@@ -10,6 +10,7 @@ from attnreg._runtime.backend import (
 )
 from attnreg._runtime.batch import Batch
 from attnreg._runtime.cache import Cache, KVCache
+from attnreg._runtime.compile.partition import Partition, Piece, partition
 from attnreg._runtime.dispatch import GraphKey
 from attnreg._runtime.drivers.base import Driver
 from attnreg._runtime.drivers.recorded import RecordedDriver
@@ -33,6 +34,8 @@ __all__ = [
     "GraphKey",
     "KVCache",
     "Mixer",
+    "Partition",
+    "Piece",
     "PreparedStep",
     "RecordedDriver",
     "Runner",
@@ -47,6 +50,7 @@ __all__ = [
     "attention",
     "eagerly",
     "opaque",
+    "partition",
     "recurrent",
     "without_cache",
 ]

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, Self
@@ -17,21 +17,28 @@ from attnreg._runtime.drivers.base import Driver
 class Capture:
     """A full graph, or piecewise graphs with the calls between them.
 
+    Args:
+        stitched: Whether the model is compiled pieces, each of which calls `resume`. If not,
+            a graph is open at all times but during eager calls.
+
     Attributes:
         piecewise: Whether it may be broken.
         program: What a replay calls, in order.
         graphs: How many of those are graphs.
+        buffers: Memory that the program uses and does not itself hold on to.
     """
 
-    def __init__(self, driver: Driver, *, piecewise: bool) -> None:
-        self._driver = driver
+    def __init__(self, driver: Driver, *, piecewise: bool, stitched: bool = False) -> None:
+        self._driver, self._stitched = driver, stitched
         self._open = False
         self.piecewise = piecewise
         self.program: list[Callable[[], object]] = []
         self.graphs = 0
+        self.buffers: list[torch.Tensor] = []
 
     def __enter__(self) -> Self:
-        self.resume()
+        if not (self.piecewise and self._stitched):
+            self.resume()
         self._token = _current.set(self)
         return self
 
@@ -60,28 +67,42 @@ class Capture:
             self.graphs += 1
 
     def eager(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call `function` between graphs, now and at each replay. Leaves the capture paused.
+        """Call `function` between graphs, now and at each replay.
 
         Its results are copied to fixed addresses, where the next graph finds them.
         """
         if not self.piecewise:
             raise CaptureError(
-                f"{_name(function)} must run eagerly, so it cannot be in a full graph; "
+                f"{name_of(function)} must run eagerly, so it cannot be in a full graph; "
                 "name it in Config.uncapturable"
             )
         self.pause()
         driver = self._driver
-        token = _current.set(None)
-        try:
+        with outside_capture():
             results = tree_map_only(torch.Tensor, driver.keep, function(*args, **kwargs))
-        finally:
-            _current.reset(token)
         args, kwargs, targets = tree_map_only(torch.Tensor, driver.borrow, (args, kwargs, results))
         call = functools.partial(function, *args, **kwargs)
         if results is not None:
-            call = functools.partial(_call_into, call, tree_leaves(targets))
+            call = functools.partial(call_into, call, tree_leaves(targets))
         self.program.append(call)
+        if not self._stitched:
+            self.resume()
         return results
+
+    def layer(self, function: Callable[..., None], out: torch.Tensor, *args: Any) -> None:
+        """Call a layer between graphs. It fills only the real rows of `out`, so clear the rest."""
+        if self._open:
+            out.zero_()
+        else:
+            self.eager(_clear, out)
+        self.eager(function, out, *args)
+
+    def keep(self, buffer: torch.Tensor) -> torch.Tensor:
+        """A new buffer like `buffer`, for all replays to share. Called between graphs."""
+        size = buffer.untyped_storage().nbytes() // buffer.element_size()
+        memory = self._driver.keep(buffer.as_strided((size,), (1,)))
+        self.buffers.append(self._driver.borrow(memory))
+        return memory.as_strided(buffer.shape, buffer.stride())
 
 
 _current: ContextVar[Capture | None] = ContextVar("attnreg_capture", default=None)
@@ -91,11 +112,26 @@ def current_capture() -> Capture | None:
     return _current.get()
 
 
-def _call_into(call: functools.partial[Any], targets: list[Any]) -> None:
+def piecewise_capture() -> Capture | None:
+    capture = _current.get()
+    return capture if capture is not None and capture.piecewise else None
+
+
+@contextlib.contextmanager
+def outside_capture() -> Iterator[None]:
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def call_into(call: functools.partial[Any], targets: list[Any]) -> None:
+    """Make the call, and copy the tensors that it returns into `targets`."""
     results = tree_leaves(call())
     if list(map(_frozen_part, results)) != list(map(_frozen_part, targets)):
         raise StepError(
-            f"{_name(call.func)} returned other shapes or host values than at capture, "
+            f"{name_of(call.func)} returned other shapes or host values than at capture, "
             "and the graph that follows it has frozen those"
         )
     for target, result in zip(targets, results, strict=True):
@@ -107,5 +143,9 @@ def _frozen_part(value: object) -> object:
     return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else value
 
 
-def _name(function: object) -> str:
+def _clear(out: torch.Tensor) -> None:
+    out.zero_()
+
+
+def name_of(function: object) -> str:
     return getattr(function, "__qualname__", type(function).__name__)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from attnreg._errors import StepError
-from attnreg._runtime.capture import current_capture
+from attnreg._runtime.capture import current_capture, piecewise_capture
+from attnreg._runtime.compile.tape import CALLS, TAPE
 from attnreg._runtime.forward import NoCache, current_pass, running
 
 P = ParamSpec("P")
@@ -38,8 +39,9 @@ def attention(
         raise StepError(f"layer {layer}: query, key and value must each be [tokens, heads, dim]")
     query, key, value = (t if t.stride(-1) == 1 else t.contiguous() for t in (query, key, value))
     sinks = None if sinks is None else sinks.float().contiguous()
-    out = _output(query, (*query.shape[:2], value.shape[2]))
-    _break_pieces(_attend, layer, query, key, value, out, sinks)
+    out = query.new_empty((*query.shape[:2], value.shape[2]))
+    run = torch.ops.attnreg.attention if torch.compiler.is_compiling() else _attention
+    run(out, query, key, value, sinks, layer)
     return out
 
 
@@ -50,8 +52,9 @@ def recurrent(hidden: torch.Tensor, *, layer: int) -> torch.Tensor:
         hidden: `[tokens, ...]`.
         layer: The layer's index in the plan, and in the runner's `mixers`.
     """
-    out = _output(hidden, hidden.shape)
-    _break_pieces(_mix, layer, hidden, out)
+    out = hidden.new_empty(hidden.shape)
+    run = torch.ops.attnreg.recurrent if torch.compiler.is_compiling() else _recurrent
+    run(out, hidden, layer)
     return out
 
 
@@ -61,11 +64,15 @@ def eagerly(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R
     It runs between piecewise graphs, and must be named in `Config.uncapturable`. Pass it every
     tensor that changes from step to step. Its results must keep their shapes at each size.
     """
-    capture = current_capture()
-    if capture is None:
-        return function(*args, **kwargs)
-    result: R = capture.eager(function, *args, **kwargs)
-    capture.resume()
+    result: R
+    if not torch.compiler.is_dynamo_compiling():
+        capture = current_capture()
+        result = capture.eager(function, *args, **kwargs) if capture else function(*args, **kwargs)
+    elif TAPE.calls is None:
+        # An engine's own torch.compile: nothing has told us the shapes of the results.
+        result = torch.compiler.disable(eagerly)(function, *args, **kwargs)
+    else:
+        result = TAPE.trace_call((args, kwargs))
     return result
 
 
@@ -77,34 +84,54 @@ def without_cache() -> AbstractContextManager[None]:
     return running(NoCache())
 
 
-def _output(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    filled = current_pass().fills_every_row and not _in_pieces()
-    return like.new_empty(shape) if filled else like.new_zeros(shape)
-
-
-def _in_pieces() -> bool:
-    capture = current_capture()
-    return capture is not None and capture.piecewise
-
-
-def _break_pieces(function: Callable[..., None], *args: object) -> None:
-    if _in_pieces():
-        eagerly(function, *args)
+def _layer(function: Callable[..., None], out: torch.Tensor, *args: object) -> None:
+    if capture := piecewise_capture():
+        capture.layer(function, out, *args)
     else:
-        function(*args)
+        function(out if current_pass().fills_every_row else out.zero_(), *args)
 
 
 # A replay calls these again under a later pass, so they look the pass up each time.
 def _attend(
-    layer: int,
+    out: torch.Tensor,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    out: torch.Tensor,
     sinks: torch.Tensor | None,
+    layer: int,
 ) -> None:
     current_pass().attend(layer, query, key, value, out, sinks)
 
 
-def _mix(layer: int, hidden: torch.Tensor, out: torch.Tensor) -> None:
+def _mix(out: torch.Tensor, hidden: torch.Tensor, layer: int) -> None:
     current_pass().mix(layer, hidden, out)
+
+
+def _attention(out: torch.Tensor, *args: object) -> None:
+    _layer(_attend, out, *args)
+
+
+def _recurrent(out: torch.Tensor, *args: object) -> None:
+    _layer(_mix, out, *args)
+
+
+def _eagerly(handle: int, *args: Any) -> None:
+    eagerly(CALLS[handle], *args)
+
+
+def _define(name: str, arguments: str, function: Callable[..., None]) -> Any:
+    """An operator that allocates nothing: its results' buffers belong to the graph before it."""
+    torch.library.define(f"attnreg::{name}", f"({arguments}) -> ()", lib=_LIBRARY)
+    _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"attnreg::{name}", lambda *args: None, lib=_LIBRARY)
+    return getattr(torch.ops.attnreg, name)
+
+
+_LIBRARY = torch.library.Library("attnreg", "DEF")
+_SCHEMAS: dict[Callable[..., None], str] = {
+    _attention: "Tensor(a!) out, Tensor query, Tensor key, Tensor value, Tensor? sinks, int layer",
+    _recurrent: "Tensor(a!) out, Tensor hidden, int layer",
+    _eagerly: "int call, Tensor(a!)[] tensors, SymInt[] integers, Tensor(b!)[] results",
+}
+LAYER_OPS = {_define(f.__name__[1:], schema, f): f for f, schema in _SCHEMAS.items()}
+"""The operators that stand for these calls in a trace, each with the function behind it."""

@@ -1,23 +1,26 @@
 """Capture and replay of a model's forward function."""
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from torch.distributed import ProcessGroup
 
-from attnreg._errors import CaptureError, HostReadError, describe
+from attnreg._errors import CaptureError, ConfigError, HostReadError, StepError, describe
 from attnreg._registry.registry import Registry
 from attnreg._resolver.plan import Plan
 from attnreg._runtime.backend import Mixer
 from attnreg._runtime.batch import Batch
 from attnreg._runtime.cache import Cache
 from attnreg._runtime.capture import Capture
+from attnreg._runtime.compile.partition import SplitOps, check_split_ops
+from attnreg._runtime.compile.stitch import PieceCompiler
 from attnreg._runtime.dispatch import GraphKey
 from attnreg._runtime.drivers.base import Driver
 from attnreg._runtime.runtime import PreparedStep, Runtime
@@ -26,11 +29,17 @@ from attnreg._runtime.tensors import Inputs, Outputs, Result, TokenInput
 from attnreg._runtime.verify import Probe
 from attnreg._specs.modes import GraphMode
 
+if TYPE_CHECKING:
+    from attnreg._runtime.compile.model import CompiledModel
+
+Model = Callable[..., Any]
+
 
 @dataclass(frozen=True)
 class _Captured:
     program: list[Callable[[], object]]
     result: Result
+    buffers: list[torch.Tensor]
 
 
 class Runner:
@@ -46,6 +55,9 @@ class Runner:
             layers, and returns any nesting of tensors with a row for each token.
         cache: The layers' memory.
         inputs: The forward function's other inputs, by name.
+        split_ops: With `Config.compile`, more custom operators to keep out of piecewise graphs.
+        compiler: With `Config.compile`, what compiles each piece, in place of Inductor. It is
+            called like a `torch.compile` backend.
         progress: Whether to show a bar during capture, when standard error is a terminal.
 
     The other arguments are those of `Runtime`.
@@ -66,10 +78,15 @@ class Runner:
         driver: Driver | None = None,
         ranks: ProcessGroup | None = None,
         data_parallel: ProcessGroup | None = None,
+        split_ops: SplitOps = (),
+        compiler: PieceCompiler | None = None,
         progress: bool = True,
     ) -> None:
+        if (check_split_ops(split_ops) or compiler) and not plan.config.compile:
+            raise ConfigError("split_ops and compiler need a plan with compile=True")
         self.plan, self.cache, self.stats = plan, cache, Stats()
         self._forward = forward
+        self._compiled: CompiledModel | None = None
         self._graphs: dict[GraphKey, _Captured] = {}
         self._runtime = Runtime(
             plan,
@@ -83,7 +100,7 @@ class Runner:
         try:
             self._inputs = Inputs(inputs or {}, plan.config.step_tokens, self._runtime.driver)
             self._outputs = Outputs(max((0, *plan.decode_sizes, *plan.mixed_sizes)))
-            self._capture_all(progress)
+            self._start(split_ops, compiler, progress)
         except BaseException:
             self.close()
             raise
@@ -104,18 +121,21 @@ class Runner:
             runner's next `run` or `verify`; clone what must last longer.
 
         Raises:
-            StepError: The batch or an input is not valid. Nothing has been changed.
+            StepError: The batch or an input is not valid, or `strict` is set and no compiled code
+                fits the step. Nothing has been changed.
         """
         if not isinstance(step, PreparedStep):
             step = self._runtime.prepare(step)
-        result = self._execute(step, inputs)
+        if self._compiled:
+            return self._run_compiled(step, inputs)
+        result = self._execute(step, inputs, self._forward)
         self.stats.count(step)
         return result
 
     def verify(
         self, samples: Mapping[str, Any] | None = None, *, tolerance: float | None = None
     ) -> None:
-        """Compare every graph with eager execution, on scratch pages and slots only.
+        """Compare every graph with the eager, uncompiled model, on scratch pages and slots only.
 
         With several ranks, all must call it.
 
@@ -129,12 +149,21 @@ class Runner:
         """
         self._runtime.check_open()
         probe = Probe(self._runtime, self.cache, self._inputs.declared, samples or {}, tolerance)
-        for key in self._graphs:
-            probe.compare(key, self._execute)
+        keys, config = list(self._graphs), self.plan.config
+        if self._compiled and not keys:
+            tokens = min(8, config.step_tokens)
+            keys = [GraphKey(GraphMode.NONE, tokens, False, v) for v in (None, *config.variants)]
+
+        def execute(step: PreparedStep, inputs: Mapping[str, Any]) -> Any:
+            return self._execute(step, inputs, self._model(step) if step.key else self._forward)
+
+        for key in keys:
+            probe.compare(key, execute)
 
     def close(self) -> None:
         """Release the graphs, their pool and all buffers. The cache stays the caller's."""
         self._graphs.clear()
+        self._compiled = None
         self._inputs, self._outputs = Inputs({}, 0, self._runtime.driver), Outputs(0)
         self._runtime.close()
 
@@ -144,12 +173,26 @@ class Runner:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _execute(self, step: PreparedStep, inputs: Mapping[str, Any]) -> Any:
+    def _run_compiled(self, step: PreparedStep, inputs: Mapping[str, Any]) -> Any:
+        assert self._compiled is not None
+        choice = self._compiled.choose(step.padded_tokens, step.variant)
+        if not isinstance(choice, str):
+            result = self._execute(step, inputs, choice)
+            self.stats.compiled_steps += 1
+        elif self.plan.config.strict:
+            raise StepError(f"strict is set, and a step of {step.num_tokens} tokens is {choice}")
+        else:
+            result = self._execute(step, inputs, self._forward)
+            self.stats.reasons[choice] += 1
+        self.stats.count(step)
+        return result
+
+    def _execute(self, step: PreparedStep, inputs: Mapping[str, Any], model: Model) -> Any:
         self._runtime.check_open()
         self._load(step, self._inputs.check(inputs, step.num_tokens))
-        if step.key is None:
+        if step.key is None or step.mode is GraphMode.NONE:
             with self._runtime.forward(step):
-                return self._call_model(step).first_rows(step.num_tokens)
+                return self._call(model, step).first_rows(step.num_tokens)
         captured = self._graphs[step.key]
         if step.mode is GraphMode.FULL:
             captured.program[0]()
@@ -163,15 +206,47 @@ class Runner:
         self._runtime.load(step)
         self._inputs.load(inputs, step.num_tokens, step.padded_tokens)
 
-    def _call_model(self, step: PreparedStep) -> Result:
+    def _model(self, step: PreparedStep) -> Model:
+        """The compiled code for the step if there is any, or else the forward function."""
+        choice = self._compiled and self._compiled.choose(step.padded_tokens, step.variant)
+        return choice if callable(choice) else self._forward
+
+    def _call(self, model: Model, step: PreparedStep) -> Result:
+        return Result(model(**self._arguments(step)), step.padded_tokens)
+
+    def _arguments(self, step: PreparedStep) -> dict[str, Any]:
         arguments: dict[str, Any] = self._inputs.views(step.padded_tokens)
         if self.plan.config.variants:
             arguments["variant"] = step.variant
-        result = self._forward(positions=self._runtime.positions(step), **arguments)
-        return Result(result, step.padded_tokens)
+        return {"positions": self._runtime.positions(step), **arguments}
+
+    def _start(self, split_ops: SplitOps, compiler: PieceCompiler | None, progress: bool) -> None:
+        started, config = time.perf_counter(), self.plan.config
+        with self._runtime.driver.capturing():
+            self._warm_up_eager_steps()
+            if config.compile:
+                from attnreg._runtime.compile.model import CompiledModel  # imports Dynamo
+
+                self._compiled = CompiledModel(
+                    self._forward, config, self.stats, split_ops, compiler
+                )
+                self._compiled.compile(self._dummy_step, self._runtime.keys)
+            self._capture_all(progress)
+        self.stats.capture_seconds = time.perf_counter() - started - self.stats.compile_seconds
+
+    @contextlib.contextmanager
+    def _dummy_step(
+        self, tokens: int, variant: str | None, decode: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        """The scope of one eager pass over padding. Yields the model's arguments."""
+        key = GraphKey(GraphMode.NONE, tokens, decode, variant)
+        step = self._runtime.prepare_capture(key, eager=True)
+        self._load(step, {})
+        with self._runtime.forward(step):
+            yield self._arguments(step)
 
     def _capture_all(self, progress: bool) -> None:
-        started, console = time.perf_counter(), Console(stderr=True)
+        console = Console(stderr=True)
         bar = Progress(
             *Progress.get_default_columns(),
             MofNCompleteColumn(),
@@ -179,41 +254,40 @@ class Runner:
             transient=True,
             disable=not (progress and console.is_terminal),
         )
-        with bar, self._runtime.driver.capturing():
-            self._warm_up_eager_steps()
+        with bar:
             for key in bar.track(self._runtime.keys, description="Capturing graphs"):
                 try:
                     self._graphs[key] = self._capture(key)
                 except Exception as error:
                     kind = HostReadError if isinstance(error, HostReadError) else CaptureError
                     raise kind(f"cannot capture {key}: {describe(error)}") from error
-        self.stats.capture_seconds = time.perf_counter() - started
 
     def _warm_up_eager_steps(self) -> None:
         """Build the kernels that steps outside graphs use, and check the model's calls."""
         config = self.plan.config
         for variant in (None, *config.variants):
             for decode in (False, True):
-                key = GraphKey(GraphMode.NONE, config.query_len, decode, variant)
-                step = self._runtime.prepare_capture(key, eager=True)
-                self._load(step, {})
-                with self._runtime.forward(step):
-                    self._call_model(step)
+                with self._dummy_step(config.query_len, variant, decode) as arguments:
+                    Result(self._forward(**arguments), config.query_len)
 
     def _capture(self, key: GraphKey) -> _Captured:
         runtime, step = self._runtime, self._runtime.prepare_capture(key)
+        model = self._model(step)
         self._load(step, {})
         # Libraries pick and build kernels for each new shape, which cannot be done in a capture.
         with runtime.forward(step):
-            self._outputs.store(self._call_model(step))
+            self._outputs.store(self._call(model, step))
         self._inputs.load({}, 0, key.tokens)
 
-        capture = Capture(runtime.driver, piecewise=key.mode is GraphMode.PIECEWISE)
+        piecewise, stitched = key.mode is GraphMode.PIECEWISE, model is not self._forward
+        capture = Capture(runtime.driver, piecewise=piecewise, stitched=stitched)
         # The backends' shared device work belongs inside a full graph, and before the pieces.
         scopes: list[AbstractContextManager[object]] = [capture, runtime.forward(step)]
         outer, inner = reversed(scopes) if capture.piecewise else scopes
         with outer, inner:
-            result = self._call_model(step)
+            result = self._call(model, step)
+            if any(leaf is not None for leaf in result.leaves):
+                capture.resume()  # compiled code may end on an eager piece
             self._outputs.store(result)
         self.stats.graphs += capture.graphs
-        return _Captured(capture.program, result)
+        return _Captured(capture.program, result, capture.buffers)

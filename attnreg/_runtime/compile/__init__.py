@@ -1,0 +1,1 @@
+"""Tracing a model once, splitting it at attention, and compiling the pieces."""

@@ -1,0 +1,110 @@
+"""Compiling a partition's pieces, and tying them to whichever capture is in progress."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
+
+from attnreg._runtime.capture import current_capture, piecewise_capture
+from attnreg._runtime.compile.effects import Cost, effect
+from attnreg._runtime.compile.partition import Partition, Piece, operator_name
+from attnreg._runtime.drivers.watch import opaque
+from attnreg._runtime.ops import LAYER_OPS
+
+PieceCompiler: TypeAlias = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+"""Takes a graph and example inputs, as a `torch.compile` backend does."""
+
+
+def inductor(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    import torch._inductor
+
+    # Graphs are the runner's to capture, whatever the global settings say.
+    options = {"triton.cudagraphs": False}
+    compiled: Callable[..., Any] = torch._inductor.compile(module, example_inputs, options)
+    return compiled
+
+
+def stitch(parts: Partition, compiler: PieceCompiler) -> fx.GraphModule:
+    """The partition's module, changed in place to run compiled pieces. Equal ones compile once."""
+    compiled: dict[Hashable, Callable[..., Any]] = {}
+    for piece in parts.pieces:
+        if piece.kind == "graph":
+            module = _anonymous(piece.module)
+            key = (module.code, _signature(piece.example_inputs), *module.children())
+            if key not in compiled:
+                compiled[key] = compiler(module, piece.example_inputs)
+            single = isinstance(piece.module.graph.output_node().args[0], fx.Node)
+            run: Callable[..., Any] = functools.partial(_launch, compiled[key], single)
+        else:
+            run = _between_graphs(piece)
+        delattr(parts.module, piece.name)
+        setattr(parts.module, piece.name, run)
+    return parts.module
+
+
+def _anonymous(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy that returns a tuple, and whose names do not say which layer it came from."""
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for index, node in enumerate(module.graph.nodes):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+        if node.op == "output":
+            graph.output(args if isinstance(args[0], fx.Node) else args[0])
+        else:
+            name = f"v{index}"
+            target = name if node.op == "placeholder" else node.target
+            copies[node] = graph.create_node(node.op, target, args, kwargs, name)
+            copies[node].meta = {k: v for k, v in node.meta.items() if k == "stack_trace"}
+    return fx.GraphModule(module, graph)
+
+
+def _signature(inputs: Sequence[Any]) -> str:
+    """All that a compiler may assume of its inputs, including which of them share memory."""
+    memories: dict[torch.UntypedStorage, int] = {}
+
+    def describe(value: Any) -> object:
+        if not isinstance(value, torch.Tensor):
+            return value
+        memory = memories.setdefault(value.untyped_storage(), len(memories))
+        layout = (value.shape, value.stride(), value.storage_offset())
+        return type(value), value.dtype, value.device, layout, memory
+
+    return repr([describe(value) for value in inputs])
+
+
+def _launch(compiled: Callable[..., Any], single: bool, *args: Any) -> Any:
+    if capture := current_capture():
+        capture.resume()
+    results = opaque(compiled, *args)
+    return results[0] if single else results
+
+
+def _between_graphs(piece: Piece) -> Callable[..., Any]:
+    """Have the capture note each split op and buffer. Views of them need no replay."""
+    graph = piece.module.graph
+    layers = {operator_name(op): function for op, function in LAYER_OPS.items()}
+    for node in list(graph.nodes):
+        cost = effect(node).cost if node.op.startswith("call_") else Cost.NOTHING
+        if function := layers.get(operator_name(node.target)):
+            node.target = function
+        elif cost is Cost.KERNEL:
+            node.target, node.args = _run_split_op, (node.target, *node.args)
+        elif cost is Cost.MEMORY:
+            with graph.inserting_after(node):
+                kept = graph.call_function(_keep)
+            node.replace_all_uses_with(kept)
+            kept.args = (node,)
+    piece.module.recompile()
+    return piece.module.forward
+
+
+def _run_split_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    capture = piecewise_capture()
+    return capture.eager(op, *args, **kwargs) if capture else op(*args, **kwargs)
+
+
+def _keep(buffer: torch.Tensor) -> torch.Tensor:
+    capture = piecewise_capture()
+    return capture.keep(buffer) if capture else buffer
