@@ -15,7 +15,6 @@ from attnreg._runtime.batch import Batch, HostInts, host_ints
 from attnreg._runtime.cache import Cache
 from attnreg._runtime.drivers.base import Driver
 from attnreg._runtime.runner import Runner
-from attnreg._runtime.stats import Stats
 from attnreg._runtime.tensors import TokenInput
 from attnreg.hf._adapter.model import AdaptedModel
 from attnreg.hf._adapter.modules import row_error
@@ -174,8 +173,7 @@ class Engine:
                 f"cannot run {model.name}: through {backends}, its logits for a sample prompt "
                 f"differ from those of its own eager attention by {error:.1%}"
             )
-        stats = self.runner.stats
-        self.runner.stats = Stats(graphs=stats.graphs, capture_seconds=stats.capture_seconds)
+        self.runner.stats.forget_steps()
 
 
 def generate(model: Any, prompts: Prompts, *, max_new_tokens: int, **config: Any) -> Generation:
