@@ -55,7 +55,10 @@ class Device:
         default = torch.accelerator.current_accelerator(check_available=True)
         if device is None:
             device = default if default and default.type in ("cuda", "npu") else "cpu"
-        where = torch.device(str(device))
+        try:
+            where = torch.device(str(device))
+        except RuntimeError:  # torch does not know `npu` until torch_npu is loaded
+            raise ConfigError(f"torch finds no {device} device on this machine") from None
         if where.type == "cpu":
             return cls(name="cpu", platform="cpu", detected=True)
         if default is None or default.type != where.type:
