@@ -1,0 +1,1 @@
+"""The backends that run FlashInfer's kernels. Importing this package loads no torch."""

@@ -1,0 +1,166 @@
+"""The backends on FlashInfer's TRTLLM functions, which need no plan and read device tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from attnreg import AttentionCall, BackendContext, Step
+from attnreg_backends.flashinfer.base import LibraryBackend, aligned
+from attnreg_backends.flashinfer.sizes import most_sms
+
+# Some of the kernels read a row of the page table this many tokens at a time.
+TABLE_TOKENS = 128
+
+
+class _TableBackend(LibraryBackend[None]):
+    """Gives the kernels a dense page table.
+
+    Their host arguments all come from `step.shape`, and so are a graph's upper bounds. A smaller
+    `max_seq_len` at capture would pick a kernel that cuts contexts short or drops the window.
+    """
+
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        config = context.config
+        entries = config.max_seqs * self._width(max(config.max_seq_len, config.query_len))
+        # One for all graphs, which each fill it before they read it.
+        self._tables = torch.empty(entries, dtype=torch.int32, device=self.device)
+
+    def derive(self, metadata: None, step: Step) -> None:
+        device, width = step.device, self._width(step.shape.max_seq_len)
+        table = device.page_table(width)
+        if self.spec.window:
+            # The kernels load whole tiles, and with them pages that the engine may have freed.
+            # They multiply those by zero, so send them to the first page in use, which is finite.
+            first_seen = device.seq_lens - device.query_starts.diff() - self.window_left
+            first_page = first_seen[:, None] // self.context.page_size
+            table = table.gather(1, torch.arange(width, device=self.device).maximum(first_page))
+        self._table = self._tables[: table.numel()].view_as(table).copy_(table)
+
+    def _width(self, tokens: int) -> int:
+        return -(-tokens // TABLE_TOKENS) * TABLE_TOKENS // self.context.page_size
+
+    def _arguments(self, step: Step, call: AttentionCall) -> dict[str, Any]:
+        return {
+            "workspace_buffer": self.context.workspace,
+            "block_tables": self._table,
+            "seq_lens": step.device.seq_lens,
+            "bmm1_scale": float(self.spec.softmax_scale * call.cache.key_scale),
+            "bmm2_scale": float(call.cache.value_scale),
+        }
+
+    def _paged_arguments(self, step: Step, call: AttentionCall) -> dict[str, Any]:
+        return {
+            **self._arguments(step, call),
+            "query": aligned(call.query.contiguous()),
+            "kv_cache": (call.cache.keys, call.cache.values),
+            "kv_layout": "NHD",
+            "window_left": self.window_left,
+            "out": call.out,
+        }
+
+
+class XqaBackend(_TableBackend):
+    """Decodes on SM90 and SM12x. The start of the workspace holds semaphores, which start at 0."""
+
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        config = context.config
+        # XQA counts the cache's strides in whole heads.
+        self.stride_unit = self.spec.head_dim * self.kv_dtype.itemsize
+        self._mask = _causal_bits(config.max_seqs, config.query_len).to(self.device)
+
+    def attend(self, metadata: None, step: Step, call: AttentionCall) -> None:
+        shape = step.shape
+        self.library.decode.trtllm_batch_decode_with_kv_cache(
+            **self._paged_arguments(step, call),
+            backend="xqa",
+            max_seq_len=shape.max_seq_len,
+            q_len_per_req=shape.max_query_len,
+            mask=self._mask[: shape.requests] if shape.max_query_len > 1 else None,
+        )
+
+
+class _GenBackend(_TableBackend):
+    """TRTLLM-gen, on SM10x."""
+
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        config = context.config
+        # Not in the workspace: these must stay zero, and other groups use that as scratch.
+        counters = max(config.max_seqs * self.spec.num_heads, most_sms(config)) + 8
+        self._counters = torch.zeros(4 * counters, dtype=torch.uint8, device=self.device)
+
+    def _arguments(self, step: Step, call: AttentionCall) -> dict[str, Any]:
+        return {
+            **super()._arguments(step, call),
+            "backend": "trtllm-gen",
+            "multi_ctas_kv_counter_buffer": self._counters,
+        }
+
+
+class TrtllmGenBackend(_GenBackend):
+    """The generation kernels for decodes, and the context kernels for other steps."""
+
+    def __init__(self, context: BackendContext) -> None:
+        super().__init__(context)
+        requests = context.config.max_seqs
+        self._token_starts = torch.zeros(requests + 1, dtype=torch.int32, device=self.device)
+
+    def derive(self, metadata: None, step: Step) -> None:
+        super().derive(metadata, step)
+        if not step.shape.decode:
+            ends = self._token_starts[1 : step.shape.requests + 1]
+            torch.cumsum(step.device.seq_lens, 0, dtype=torch.int32, out=ends)
+
+    def attend(self, metadata: None, step: Step, call: AttentionCall) -> None:
+        shape, arguments = step.shape, self._paged_arguments(step, call)
+        if shape.decode:
+            self.library.decode.trtllm_batch_decode_with_kv_cache(
+                **arguments,
+                sinks=call.sinks,
+                max_seq_len=shape.max_seq_len,
+                q_len_per_req=shape.max_query_len,
+            )
+        else:
+            self.library.prefill.trtllm_batch_context_with_kv_cache(
+                **arguments,
+                sinks=call.sinks,
+                batch_size=shape.requests,
+                max_q_len=shape.max_query_len,
+                max_kv_len=shape.max_seq_len,
+                cum_seq_lens_q=step.device.query_starts,
+                cum_seq_lens_kv=self._token_starts[: shape.requests + 1],
+            )
+
+
+class TrtllmMlaBackend(_GenBackend):
+    """Latent attention. One kernel serves every step, with ragged queries outside decodes."""
+
+    def attend(self, metadata: None, step: Step, call: AttentionCall) -> None:
+        shape, spec = step.shape, self.spec
+        query, out, ragged = aligned(call.query.contiguous()), call.out, {}
+        if shape.decode:
+            query, out = (each.unflatten(0, (shape.requests, -1)) for each in (query, out))
+        else:
+            ragged = {"cum_seq_lens_q": step.device.query_starts, "max_q_len": shape.max_query_len}
+        rope_dim = spec.key_dim - spec.value_dim
+        self.library.mla.trtllm_batch_decode_with_kv_cache_mla(
+            **self._arguments(step, call),
+            **ragged,
+            query=query,
+            kv_cache=call.cache.keys.squeeze(2),
+            out=out,
+            qk_nope_head_dim=spec.head_dim - rope_dim,
+            kv_lora_rank=spec.value_dim,
+            qk_rope_head_dim=rope_dim,
+            max_seq_len=shape.max_seq_len,
+        )
+
+
+def _causal_bits(requests: int, query_len: int) -> torch.Tensor:
+    """XQA's mask: bit j of a token's row is set if it sees draft j. Rows are whole 32-bit words."""
+    visible = np.tri(query_len, -(-query_len // 32) * 32, dtype=bool)
+    rows = np.packbits(visible, axis=1, bitorder="little").view(np.uint16)
+    return torch.from_numpy(np.tile(rows, (requests, 1, 1)))

@@ -1,0 +1,102 @@
+"""Plugin for FlashInfer's latent attention: TRTLLM-gen on SM10x, FA3 on SM90, FA2 elsewhere."""
+
+from collections.abc import Iterator
+
+import attnreg
+from attnreg import (
+    AttentionSpec,
+    BackendInfo,
+    Config,
+    GraphSupport,
+    Padding,
+    Refusal,
+    Support,
+    hookimpl,
+)
+from attnreg_backends.flashinfer.sizes import MLA_WORK_ITEMS, mla_partial_bytes, mla_work_items
+from attnreg_plugins._flashinfer import (
+    DISTRIBUTION,
+    GEN_WORKSPACE_BYTES,
+    has_trtllm_gen,
+    library_limits,
+    one_of,
+    why_unavailable,
+)
+
+PRIORITY = 70
+
+
+@hookimpl
+def attnreg_backend() -> BackendInfo:
+    return BackendInfo(
+        name="flashinfer_mla",
+        summary="FlashInfer's kernels for a latent cache",
+        contract=1,
+        kinds=("mla",),
+        features=("fp8_kv",),
+        platforms=("cuda",),
+        libraries=(DISTRIBUTION,),
+    )
+
+
+@hookimpl
+def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
+    route_limits = _gen_limits if has_trtllm_gen(config) else _planned_limits
+    reasons = [
+        *library_limits(config),
+        *one_of("rank", spec.value_dim, (256, 512)),
+        *one_of("rope_dim", spec.key_dim - spec.value_dim, (64,)),
+        *route_limits(config, spec),
+    ]
+    # Where a tile ends in the middle of a token's heads, FA2 and FA3 can leave out a key.
+    if 128 % spec.num_heads:
+        reasons.append(f"num_heads must be a power of two up to 128, not {spec.num_heads}")
+    if reasons:
+        return Refusal(*reasons)
+    if has_trtllm_gen(config):
+        return Support(
+            GraphSupport.UNIFORM_BATCH,
+            "TRTLLM-gen decodes any one query length in a graph; ragged queries stay outside",
+            priority=PRIORITY,
+            page_sizes=(64, 32),
+            workspace_bytes=GEN_WORKSPACE_BYTES,
+        )
+    return Support(
+        GraphSupport.UNIFORM_BATCH,
+        "its grid depends on the mean query length, which only a decode graph fixes",
+        priority=PRIORITY,
+        padding=Padding.EMPTY,
+        workspace_bytes=mla_partial_bytes(config, spec.value_dim),
+    )
+
+
+@hookimpl
+def attnreg_unavailable(config: Config) -> str | None:
+    return why_unavailable(needs_cubins=has_trtllm_gen(config))
+
+
+@hookimpl
+def attnreg_build(context: "attnreg.BackendContext") -> object:
+    from attnreg_backends.flashinfer.mla import MlaBackend
+    from attnreg_backends.flashinfer.trtllm import TrtllmMlaBackend
+
+    if has_trtllm_gen(context.config):
+        return TrtllmMlaBackend(context)
+    return MlaBackend(context, "fa3" if context.config.device.capability == 90 else "fa2")
+
+
+def _gen_limits(config: Config, spec: AttentionSpec) -> Iterator[str]:
+    yield from one_of("on SM10x, dtype", config.dtype, ("bfloat16",))
+    if config.fp8_kv:
+        yield "on SM10x, reads an fp8 cache only with an fp8 query"
+
+
+def _planned_limits(config: Config, spec: AttentionSpec) -> Iterator[str]:
+    fp8_build = (config.device.capability, config.dtype, config.kv_dtype, spec.value_dim)
+    if config.fp8_kv and fp8_build != (90, "bfloat16", "float8_e4m3fn", 512):
+        yield "reads an fp8 cache only in e4m3, on SM90, with bfloat16 queries and rank 512"
+    if (items := mla_work_items(config, spec)) > MLA_WORK_ITEMS:
+        yield (
+            f"a step could need {items} work items, and its planner holds {MLA_WORK_ITEMS}; "
+            "lower max_tokens or max_seqs"
+        )
