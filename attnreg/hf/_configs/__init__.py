@@ -54,15 +54,16 @@ def read_config(source: object) -> ModelConfig:
     path = find_file(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
     try:
         keys = keys_of(load_file(path) if path else source)
-        layers = read_layers(keys)
-        return ModelConfig(layers, _dtype(keys), _max_seq_len(keys), tuple(keys.notes))
+        layers, first = read_layers(keys), keys.at(0)
+        return ModelConfig(layers, _dtype(first), _max_seq_len(first), tuple(keys.notes))
     except ConfigError as error:
         raise ModelError(f"{path or 'the config'}: {error}") from error
 
 
 def _dtype(keys: Keys) -> str | None:
+    stored = keys.get("dtype") if keys.has_class else keys.get("dtype", "torch_dtype")
     with contextlib.suppress(ConfigError):
-        return dtype_name("dtype", keys.get("dtype", "torch_dtype"), COMPUTE_DTYPES)
+        return dtype_name("dtype", stored, COMPUTE_DTYPES)
     return None
 
 

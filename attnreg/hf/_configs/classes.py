@@ -43,15 +43,16 @@ def _from_record(record: dict[str, Any]) -> Keys:
 
 def _model_type(record: dict[str, Any]) -> str | None:
     """The name of the class to use: the declared one, or else the architecture's."""
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+    from transformers.models.auto import configuration_auto
 
+    classes: dict[str, str] = configuration_auto.CONFIG_MAPPING_NAMES  # type: ignore[attr-defined]
     declared, architecture = record.get("model_type"), _architecture(record)
     if architecture in MISLABELLED:
         return None
-    if isinstance(declared, str) and declared in CONFIG_MAPPING_NAMES:
+    if isinstance(declared, str) and declared in classes:
         return declared
     wanted = f"{_GENERATES.split(architecture)[0]}Config"
-    return next((name for name, each in CONFIG_MAPPING_NAMES.items() if each == wanted), None)
+    return next((name for name, each in classes.items() if each == wanted), None)
 
 
 def _architecture(record: dict[str, Any]) -> str:

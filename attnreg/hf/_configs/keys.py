@@ -79,7 +79,8 @@ class Keys:
         """A positive number, or `None` where it is absent or zero."""
         if not (value := self.entry(*names)):
             return None
-        check_positive(str(self.find(*names)), value)
+        name = str(self.find(*names))
+        (check_count if isinstance(value, int) else check_positive)(name, value)
         return float(value)
 
     def entry(self, *names: str) -> Any:

@@ -35,8 +35,8 @@ _STATE_WORDS = re.compile("mamba|ssm|linear_att")
 def attention_needs(keys: Keys, kind: LayerType) -> Iterator[str]:
     """Each thing that the layer's attention does and that no field of a spec says."""
     if kind.attention == "indexed":
-        key = keys.quote(*_INDEXER) if keys.find(*_INDEXER) else "layer_types"
-        yield f"a sparse-attention indexer ({key})"
+        where = keys.quote(*_INDEXER) if keys.find(*_INDEXER) else "layer_types"
+        yield f"a sparse-attention indexer ({where})"
     if keys.family in families.NEEDS:
         yield f"{families.NEEDS[keys.family]} ({keys.quote('model_type')})"
     if keys.family in families.ALIBI_UNLESS_POSITIONED and not keys.get("max_position_embeddings"):
