@@ -74,10 +74,14 @@ class FiaBackend(AttentionBackend[Metadata]):
         return Metadata(step.shape.requests)
 
     def fill(self, metadata: Metadata, step: Step) -> None:
-        host, requests = step.host, metadata.requests
+        starts, seq_lens = step.host.query_starts, step.host.seq_lens
+        _check_lengths("seq_lens", seq_lens, metadata.requests)
+        _check_lengths("query_starts", starts, metadata.requests + 1)
+        if self.spec.window:
+            seq_lens = seq_lens - self._pages_behind(step.host) * self.context.page_size
         metadata.lengths = {
-            "actual_seq_lengths": _host_list("query_starts", host.query_starts, requests + 1)[1:],
-            "actual_seq_lengths_kv": _host_list("seq_lens", host.seq_lens, requests),
+            "actual_seq_lengths": starts[1:].tolist(),
+            "actual_seq_lengths_kv": seq_lens.tolist(),
         }
 
     def replay(self, metadata: Metadata, step: Step) -> None:
@@ -91,7 +95,7 @@ class FiaBackend(AttentionBackend[Metadata]):
                 raise CaptureError("a graph would freeze the lengths of this eager step")
             metadata.tasks.clear()  # those of any graph that this one replaces
         is_real = torch.arange(shape.tokens, device=device.slots.device) < device.counts[1:]
-        metadata.table = device.page_table(-(-shape.max_seq_len // self.context.page_size))
+        metadata.table = self._table(step)
         metadata.slots = device.slots.masked_fill(~is_real, -1)
         metadata.is_real = is_real.view(-1, 1, 1)
 
@@ -123,10 +127,30 @@ class FiaBackend(AttentionBackend[Metadata]):
             )
         torch.where(metadata.is_real, output, self._zero, out=call.out)
 
+    def _pages_behind(self, lengths: Any) -> Any:
+        """Each request's pages that lie wholly before its window, on the host or the device.
+
+        The engine may have freed them, and FIA reads in tiles that are wider than a page. So
+        they are left out, which changes nothing else: the mask is aligned to the end.
+        """
+        starts = lengths.query_starts
+        first_query = lengths.seq_lens - (starts[1:] - starts[:-1])
+        return (first_query + 1 - self.spec.window).clip(0) // self.context.page_size
+
+    def _table(self, step: Step) -> torch.Tensor:
+        width = -(-step.shape.max_seq_len // self.context.page_size)
+        table = step.device.page_table(width)
+        if not self.spec.window:
+            return table
+        columns = (
+            torch.arange(width, device=table.device) + self._pages_behind(step.device)[:, None]
+        )
+        return table.gather(1, columns.clamp(max=width - 1))
+
     def _capture_task(
         self, metadata: Metadata, query: torch.Tensor, arguments: dict[str, Any]
     ) -> torch.Tensor:
-        output = self._output[: len(query)]
+        output: torch.Tensor = self._output[: len(query)]
         arguments["query"] = self._query[: len(query)].copy_(query)
         if not metadata.tasks:
             self._grow_workspace({**arguments, **metadata.lengths})
@@ -141,10 +165,10 @@ class FiaBackend(AttentionBackend[Metadata]):
             self._workspace = wanted
 
 
-def _host_list(name: str, lengths: object, size: int) -> list[int]:
+def _check_lengths(name: str, lengths: object, size: int) -> None:
     """A device tensor would do for FIA too, at the hidden cost of a read in every layer."""
     if isinstance(lengths, np.ndarray) and (lengths.dtype, lengths.shape) == (np.int32, (size,)):
-        return list(lengths.tolist())
+        return
     found = type(lengths).__name__
     if isinstance(lengths, np.ndarray):
         found = f"{lengths.dtype} of shape {lengths.shape}"
