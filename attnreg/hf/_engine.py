@@ -11,7 +11,7 @@ from attnreg._errors import ConfigError, ModelError
 from attnreg._registry.registry import Registry
 from attnreg._resolver.plan import Plan
 from attnreg._resolver.resolve import resolve
-from attnreg._runtime.batch import Batch, HostInts, host_ints
+from attnreg._runtime.batch import Batch, HostInts, IntArray
 from attnreg._runtime.cache import Cache
 from attnreg._runtime.drivers.base import Driver
 from attnreg._runtime.runner import Runner
@@ -19,7 +19,7 @@ from attnreg._runtime.tensors import TokenInput
 from attnreg.hf._adapter.model import AdaptedModel
 from attnreg.hf._adapter.modules import row_error
 from attnreg.hf._job import Job, check_ids
-from attnreg.hf._scheduler import Scheduler
+from attnreg.hf._scheduler import Scheduler, Turn
 from attnreg.hf._sizing import default_pages, make_config
 
 Prompts: TypeAlias = Sequence[HostInts]
@@ -79,7 +79,6 @@ class Engine:
         **config: Any,
     ) -> None:
         self._model = adapted = AdaptedModel(model)
-        self._end_tokens = _end_tokens(model)
         device = adapted.device
         job = Job.of(*fit, adapted.vocab_size) if fit else None
         wanted = make_config(adapted, config, job)
@@ -112,12 +111,11 @@ class Engine:
             StepError: A prompt is empty, too long, or has an id outside the vocabulary.
         """
         job = Job.of(prompts, max_new_tokens, self._model.vocab_size)
-        scheduler = Scheduler(job, self.plan, self.num_pages, self._end_tokens)
+        scheduler = Scheduler(job, self.plan, self.num_pages, self._model.end_tokens)
         before = dict(self.runner.stats.steps)
         while turn := scheduler.next_turn():
             if turn.slots.size:
-                logits = self.step(turn.batch, turn.token_ids, rows=turn.rows)
-                scheduler.accept(turn, logits.argmax(dim=-1).cpu().numpy())
+                scheduler.accept(turn, self._sample(turn))
             else:
                 self.runner.run(turn.batch, token_ids=turn.token_ids)
         steps = {mode: count - before[mode] for mode, count in self.runner.stats.steps.items()}
@@ -157,6 +155,15 @@ class Engine:
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _sample(self, turn: Turn) -> IntArray:
+        """Within a turn, tokens are fed back on the device, which so never waits for the host."""
+        batch = turn.batch
+        sampled = [self.step(batch, turn.token_ids, rows=turn.rows).argmax(dim=-1)]
+        for ahead in range(1, turn.steps):
+            later = replace(batch, computed_lens=np.add(batch.computed_lens, ahead))
+            sampled.append(self.step(later, sampled[-1]).argmax(dim=-1))
+        return torch.stack(sampled, dim=1).cpu().numpy()
+
     def _check_against_transformers(self) -> None:
         """Run the sample prompt in chunks, as a last guard against what no probe has shown."""
         model, config, page_size = self._model, self.plan.config, self.plan.page_size
@@ -189,8 +196,3 @@ def generate(model: Any, prompts: Prompts, *, max_new_tokens: int, **config: Any
     """
     with Engine(model, fit=(prompts, max_new_tokens), **config) as engine:
         return engine.generate(prompts, max_new_tokens=max_new_tokens)
-
-
-def _end_tokens(model: Any) -> list[int]:
-    tokens = model.generation_config.eos_token_id
-    return [] if tokens is None else host_ints("eos_token_id", np.ravel(tokens)).tolist()

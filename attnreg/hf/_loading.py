@@ -27,9 +27,10 @@ def load_tokenizer(name: str) -> Any:
 def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     """A model with its saved weights."""
     with _loading(name):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             os.path.expanduser(name), dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ModelError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
         return model.to(device)

@@ -11,21 +11,26 @@ from attnreg._runtime.batch import Batch, IntArray
 from attnreg.hf._drafts import draft
 from attnreg.hf._job import Job
 
+# Decodes that are queued before their tokens are read. A request that ends wastes the rest.
+RUN_AHEAD = 8
+
 
 class Turn(NamedTuple):
-    """One step's work.
+    """The work between two readings of sampled tokens.
 
     Attributes:
         rows: The tokens to sample after, or `None` for all.
         slots: The requests that those belong to.
-        drafts: `[slots, k]`: the guesses among their tokens.
+        drafts: `[slots, k]`: the guesses among their tokens, if there are any.
+        steps: How many steps to run, each on the tokens that the last one sampled.
     """
 
     batch: Batch
     token_ids: IntArray
     rows: IntArray | None
     slots: IntArray
-    drafts: IntArray
+    drafts: IntArray | None = None
+    steps: int = 1
 
 
 class Scheduler:
@@ -41,6 +46,8 @@ class Scheduler:
         config = self._config = plan.config
         self._job, self._page_size = job, plan.page_size
         self._end_tokens = np.array(list(end_tokens), np.int64)
+        # The CPU has no queue to keep full, so there a wasted step would buy nothing.
+        self._run_ahead = 1 if end_tokens and config.device.platform == "cpu" else RUN_AHEAD
         self._room = min(config.max_seq_len, num_pages * plan.page_size)
         job.check_fits(config.max_seq_len, f"max_seq_len is {config.max_seq_len}")
         job.check_fits(self._room, f"the cache's {num_pages} pages hold {self._room}")
@@ -70,17 +77,17 @@ class Scheduler:
         positions = np.arange(ends[-1]) + (self._computed[slots] - ends + query).repeat(query)
         ready = query == pending[: len(query)]
         batch, token_ids = self._advance(slots, query), self._tokens[slots.repeat(query), positions]
-        return Turn(
-            batch, token_ids, ends[ready] - 1, slots[ready], np.zeros((ready.sum(), 0), int)
-        )
+        return Turn(batch, token_ids, ends[ready] - 1, slots[ready])
 
     def accept(self, turn: Turn, sampled: IntArray) -> None:
-        """Keep each request's next token, and one more for each draft that proved right."""
-        slots, width = turn.slots, 1 + turn.drafts.shape[1]
-        sampled, known = sampled.reshape(len(slots), width), self._known[slots]
-        self._tokens[slots[:, None], known[:, None] + np.arange(width)] = sampled
+        """Keep each request's sampled tokens, up to its end or to its first wrong draft."""
+        slots = turn.slots
+        sampled, known = sampled.reshape(len(slots), -1), self._known[slots]
+        self._tokens[slots[:, None], known[:, None] + np.arange(sampled.shape[1])] = sampled
         is_end = (sampled[..., None] == self._end_tokens).any(axis=2)
-        goes_on = (sampled[:, :-1] == turn.drafts) & ~is_end[:, :-1]
+        goes_on = ~is_end[:, :-1]
+        if turn.drafts is not None:
+            goes_on &= sampled[:, :-1] == turn.drafts
         kept = np.minimum(1 + goes_on.cumprod(axis=1).sum(axis=1), self._limit[slots] - known)
         known = self._known[slots] = known + kept
         self._computed[slots] = known - 1
@@ -91,12 +98,15 @@ class Scheduler:
     def _decode(self, slots: IntArray) -> Turn:
         computed = self._computed[slots]
         width = min(self._config.query_len, self._room - int(computed.max()))
-        tokens = np.empty((len(slots), width), np.int64)
-        tokens[:, 0] = self._tokens[slots, computed]
-        if width > 1:
-            tokens[:, 1:] = [draft(self._tokens[s, : self._known[s]], width - 1) for s in slots]
-        batch = self._advance(slots, np.full(len(slots), width))
-        return Turn(batch, tokens.ravel(), None, slots, tokens[:, 1:])
+        last, batch = (
+            self._tokens[slots, computed],
+            self._advance(slots, np.full(len(slots), width)),
+        )
+        if width == 1:
+            left = int((self._limit[slots] - self._known[slots]).min())
+            return Turn(batch, last, None, slots, steps=min(self._run_ahead, left))
+        drafts = np.array([draft(self._tokens[s, : self._known[s]], width - 1) for s in slots])
+        return Turn(batch, np.column_stack((last, drafts)).ravel(), None, slots, drafts)
 
     def _advance(self, slots: IntArray, query: IntArray) -> Batch:
         batch = Batch(query, self._computed[slots], self._table[slots], slots)

@@ -43,7 +43,7 @@ def make_config(model: AdaptedModel, options: Mapping[str, Any], job: Job | None
     job.check_fits(length, f"max_seq_len is {length}")
     if "max_seqs" not in given:
         config = replace(config, max_seqs=max(1, min(len(job.prompts), config.max_seqs)))
-    return _with_few_sizes(config, job)
+    return _with_few_sizes(config, job, ends_early=bool(model.end_tokens))
 
 
 def default_pages(plan: Plan, device: torch.device, job: Job | None) -> int:
@@ -71,11 +71,13 @@ def _check(config: Config, model: AdaptedModel) -> None:
         )
 
 
-def _with_few_sizes(config: Config, job: Job) -> Config:
+def _with_few_sizes(config: Config, job: Job, *, ends_early: bool) -> Config:
     """Graphs that serve one job must repay their capture within it."""
     largest = max(1, min(config.step_tokens, sum(map(len, job.prompts))))
     # On an accelerator, steps below these sizes all take about the same time.
     decode, mixed = (1, 8) if config.device.platform == "cpu" else (16, 512)
+    if not (ends_early or config.speculative_tokens or len(job.prompts) > config.max_seqs):
+        decode = config.decode_tokens  # all requests finish together
     return replace(
         config,
         decode_sizes=config.decode_sizes or _quarters(config.decode_tokens, decode),

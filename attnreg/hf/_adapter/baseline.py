@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import Cache
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 from attnreg._errors import ModelError
 from attnreg.hf._adapter.mixers import StateMixer, state_places

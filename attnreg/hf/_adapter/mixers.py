@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 import attnreg
-from attnreg._errors import ModelError
 from attnreg._specs.layers import StateSpec, StateTensor
 
 
@@ -22,16 +21,21 @@ class StateMixer:
         cache: The cache that it has filled.
         keyword: The name under which it takes the cache.
         layer: Its index in the cache.
+
+    Attributes:
+        stepwise: Whether it is given one token at a time.
     """
 
     def __init__(self, forward: Callable[..., Any], cache: Any, keyword: str, layer: int) -> None:
         self._forward, self._arguments = forward, {keyword: cache}
         self._places = state_places(cache, layer)
-        self.layer = layer
+        self.layer, self.stepwise = layer, False
         state = [states[index] for states, index in self._places]
         self.spec = StateSpec(tuple(StateTensor(t.shape[1:], str(t.dtype)) for t in state))
 
     def __call__(self, hidden: torch.Tensor, state: Sequence[torch.Tensor]) -> torch.Tensor:
+        if self.stepwise and hidden.shape[1] > 1:
+            return torch.cat([self(token, state) for token in hidden.split(1, dim=1)], dim=1)
         for (states, index), tensor in zip(self._places, state, strict=True):
             states[index] = tensor
         out: torch.Tensor = self._forward(hidden, **self._arguments)
@@ -48,13 +52,14 @@ class StateMixer:
             for each in self.spec.tensors
         ]
 
-    def check_resumes(self, name: str, hidden: torch.Tensor) -> None:
-        """Some mixers start afresh when given several tokens. NaN shows what a call has read."""
+    def resumes(self, hidden: torch.Tensor) -> bool:
+        """Whether a call on `hidden` reads all of the state. A NaN in each part shows."""
         for index in range(len(self._places)):
             state = self.new_state(hidden.device)
             state[index].fill_(torch.nan)
             if not self(hidden, state).isnan().any():
-                raise ModelError(f"{name} drops its state between the chunks of a prompt")
+                return False
+        return True
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,8 @@ class RecurrentCall:
 
 def state_places(cache: Any, layer: int) -> list[tuple[dict[int, Any], int]]:
     """Where a transformers cache holds one layer's state, if it has any so far."""
-    holder = cache.layers[layer] if layer < len(cache.layers) else None
+    layers = getattr(cache, "layers", ())
+    holder = layers[layer] if layer < len(layers) else None
     return [
         (states, index)
         for states in (getattr(holder, name, {}) for name in ("conv_states", "recurrent_states"))

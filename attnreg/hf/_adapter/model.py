@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +10,12 @@ import torch
 from transformers import PreTrainedModel
 
 import attnreg
-from attnreg._errors import ModelError, describe
+from attnreg._errors import AttnregWarning, ModelError, describe
 from attnreg._specs.layers import AttentionSpec
 from attnreg.hf._adapter import attention
 from attnreg.hf._adapter.baseline import run_baseline
 from attnreg.hf._adapter.experts import choose_experts
-from attnreg.hf._adapter.host_reads import find_host_readers
+from attnreg.hf._adapter.host_reads import find_host_readers, reads_host
 from attnreg.hf._adapter.mixers import RecurrentCall
 from attnreg.hf._adapter.modules import clone, tensors
 from attnreg.hf._adapter.positions import freeze_positions
@@ -47,6 +48,7 @@ class AdaptedModel:
             declared_attention, declared_state = declared_specs(declared.layers)
             self.device, self.dtype = model.device, model.dtype
             self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
+            self.end_tokens = _end_tokens(model)
             self._model = clone(model)
             self._names = {module: name for name, module in self._model.named_modules()}
             self.limit = freeze_positions(self._model, declared.max_seq_len)
@@ -63,10 +65,12 @@ class AdaptedModel:
 
     def split(self, step_tokens: int) -> list[str]:
         """Part the body from the head. Returns the names of the modules that run between graphs."""
-        body = self._baseline.body
+        body: Any = self._baseline.body
+        # Some models read their token ids, only to warn of padding, and we have none.
+        body.warn_if_padding_and_no_attention_mask = lambda *_: None
         with self._refusing():
             choose_experts(self._model, step_tokens)
-            readers = find_host_readers(body.modules(), self._rehearse, self.device)
+            readers = find_host_readers(body, self._rehearse, SAMPLE_TOKENS, self.device)
             for module in readers:
                 if hasattr(module, "inv_freq"):
                     raise ModelError(f"{self._names[module]} follows the batch's longest request")
@@ -94,10 +98,16 @@ class AdaptedModel:
                 f"its config declares a state in layers {sorted(declared)}, and it keeps one in "
                 f"transformers' cache for layers {sorted(self.mixers)}"
             )
-        one_of_each = {type(module): module for module in self._baseline.mixers}
-        for module in one_of_each.values():
-            mixer = self._baseline.mixers[module]
-            mixer.check_resumes(self._names[module], self._baseline.mixer_input)
+        mixers, hidden = self._baseline.mixers, self._baseline.mixer_input
+        for kind, module in {type(module): module for module in mixers}.items():
+            if mixers[module].resumes(hidden):
+                continue
+            if not mixers[module].resumes(hidden[:, :1]):
+                raise ModelError(f"{self._names[module]} does not read the state that it keeps")
+            for each in mixers:
+                mixers[each].stepwise |= type(each) is kind
+            message = f"{kind.__name__} resumes only for one token, so prompts will be slow"
+            warnings.warn(message, AttnregWarning, stacklevel=4)
 
     def _bind(self, declared: dict[int, AttentionSpec]) -> dict[int, AttentionSpec]:
         """Send attention and state to attnreg. Returns the attention layers' specs."""
@@ -124,14 +134,12 @@ class AdaptedModel:
 
     def _mixers_that_read(self) -> list[torch.nn.Module]:
         """Mixers run between piecewise graphs anyway, so a read costs only the decode graphs."""
-        hidden = self._baseline.mixer_input[:, :1]
-        readers = []
-        for module, mixer in self._baseline.mixers.items():
-            stand_in = torch.nn.Module()
-            stand_in.forward = functools.partial(mixer, hidden, mixer.new_state(self.device))
-            if find_host_readers([stand_in], stand_in, self.device):
-                readers.append(module)
-        return readers
+        hidden, device = self._baseline.mixer_input[:, :1], self.device
+        return [
+            module
+            for module, mixer in self._baseline.mixers.items()
+            if reads_host(functools.partial(mixer, hidden, mixer.new_state(device)), device)
+        ]
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -152,6 +160,11 @@ def _arguments(token_ids: torch.Tensor, positions: torch.Tensor) -> dict[str, An
         "use_cache": False,
         "return_dict": True,
     }
+
+
+def _end_tokens(model: Any) -> list[int]:
+    tokens = model.generation_config.eos_token_id
+    return [] if tokens is None else torch.as_tensor(tokens).flatten().tolist()
 
 
 def _check_model(model: Any) -> None:

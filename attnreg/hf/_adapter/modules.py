@@ -44,4 +44,4 @@ def row_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     # A masked logit is -inf in both, and is no error.
     difference = torch.where(actual == expected, 0, actual - expected)
     size = expected.nan_to_num(0, 0, 0).norm(dim=1).clamp(min=1e-12)
-    return (difference.norm(dim=1) / size).median()
+    return torch.median(difference.norm(dim=1) / size)

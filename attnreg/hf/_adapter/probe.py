@@ -4,7 +4,7 @@ Each token is in it twice, at one position but with other neighbours. Attention 
 only ways in which tokens may meet, so without them the twins must stay equal.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -14,25 +14,13 @@ from torch import nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnreg._errors import ModelError
+from attnreg.hf._adapter.masks import marked_mask
 from attnreg.hf._adapter.modules import intercept, row_error
 
 IMPLEMENTATION = "attnreg_probe"
 TWINS = (2, 0, 3, 1)
 # Twins go through the same kernels, so they are nearly always equal to the last bit.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
-
-
-@dataclass(frozen=True)
-class MaskRule:
-    """A mask as transformers describes it, before it is built.
-
-    Attributes:
-        visible: Takes indices of batch, head, query and key.
-        window: Its sliding window or chunk size.
-    """
-
-    visible: Callable[..., torch.Tensor]
-    window: int | None
 
 
 @dataclass(frozen=True)
@@ -43,7 +31,7 @@ class ProbedCall:
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
-    mask: MaskRule | torch.Tensor | None
+    mask: torch.Tensor | None
     options: dict[str, Any]
 
 
@@ -103,19 +91,9 @@ def _attend(
     attention_mask: torch.Tensor | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
-    mask = getattr(attention_mask, "rule", attention_mask)
-    _calls.get().append(ProbedCall(module, query, key, value, mask, options))
+    _calls.get().append(ProbedCall(module, query, key, value, attention_mask, options))
     return value.transpose(1, 2).repeat_interleave(query.shape[1] // value.shape[1], dim=2), None
 
 
-def _mask(
-    *, q_length: int, mask_function: Any, dtype: Any, device: Any = None, **options: Any
-) -> torch.Tensor:
-    """A tensor that carries its rule. Whatever the model derives from it does not."""
-    mask = torch.zeros((1, 1, q_length, q_length), dtype=dtype, device=device)
-    vars(mask)["rule"] = MaskRule(mask_function, options.get("local_size"))
-    return mask
-
-
 AttentionInterface.register(IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+AttentionMaskInterface.register(IMPLEMENTATION, marked_mask)

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import torch
 from torch import nn
 
 from attnreg._errors import ModelError
 from attnreg._specs.layers import AttentionSpec, Layer, Spec, StateSpec, group_layers
-from attnreg.hf._adapter.probe import MaskRule, ProbedCall
+from attnreg.hf._adapter.masks import Reach
+from attnreg.hf._adapter.probe import ProbedCall
 
 _HONOURED = {"scaling", "softcap", "s_aux", "is_causal"}
 # These repeat what the mask says, or have no bearing on the result in evaluation mode.
@@ -39,12 +39,9 @@ def attention_spec(name: str, call: ProbedCall, declared: AttentionSpec) -> Atte
     options = {k: v for k, v in call.options.items() if v is not None and v is not False}
     if unknown := options.keys() - _HONOURED - _IGNORED:
         raise ModelError(f"{name} passes {', '.join(sorted(unknown))} to attention")
-    window, chunked = _window(name, call)
-    if (window, chunked) != (declared.window, declared.chunked):
-        raise ModelError(
-            f"{name} is masked with {_describe(window, chunked)}, "
-            f"and the config declares {_describe(declared.window, declared.chunked)}"
-        )
+    reach, declared_reach = _reach(name, call), Reach(declared.window, declared.chunked)
+    if reach != declared_reach:
+        raise ModelError(f"{name} is masked with {reach}, and the config declares {declared_reach}")
     _, heads, tokens, head_dim = call.query.shape
     if declared.latent:
         _check_latent(name, call.module)
@@ -64,33 +61,18 @@ def attention_spec(name: str, call: ProbedCall, declared: AttentionSpec) -> Atte
     )
 
 
-def _window(name: str, call: ProbedCall) -> tuple[int | None, bool]:
-    """The window and whether it is chunked. Often only the mask knows."""
-    rule = call.mask
-    if rule is None:
+def _reach(name: str, call: ProbedCall) -> Reach:
+    reach: Reach | None
+    if call.mask is None:
         is_causal = call.options.get("is_causal", getattr(call.module, "is_causal", False))
-        if not is_causal:
-            raise ModelError(f"{name} is not causal")
-        return call.options.get("sliding_window"), False
-    if not isinstance(rule, MaskRule):
+        reach = Reach(call.options.get("sliding_window")) if is_causal else None
+    elif "reach" in vars(call.mask):
+        reach = vars(call.mask)["reach"]
+    else:
         raise ModelError(f"{name} makes a mask or a bias of its own")
-    span = rule.window or 2**20
-    edges = [0, 1, 2, span - 1, span, span + 1, 2 * span - 1, 2 * span]
-    key, zero = torch.tensor(edges, device=call.query.device), call.query.new_zeros(1).long()
-    seen = rule.visible(zero, zero, key[:, None], key).tolist()
-    for chunked in (False, True):
-        if seen == [[_sees(q, k, rule.window, chunked) for k in edges] for q in edges]:
-            return rule.window, chunked
-    raise ModelError(f"{name} is not causal: its mask is neither full, sliding nor chunked")
-
-
-def _sees(query: int, key: int, window: int | None, chunked: bool) -> bool:
-    first = 0 if not window else query - query % window if chunked else query - window + 1
-    return first <= key <= query
-
-
-def _describe(window: int | None, chunked: bool) -> str:
-    return f"{'chunks' if chunked else 'a window'} of {window}" if window else "no window"
+    if reach is None:
+        raise ModelError(f"{name} is not causal: its mask is neither full, sliding nor chunked")
+    return reach
 
 
 def _check_latent(name: str, module: nn.Module) -> None:

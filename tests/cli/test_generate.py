@@ -1,0 +1,101 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from attnreg._cli import main
+from tests.support.models import SMOLLM2, greedy, tiny_config, tiny_model
+
+
+@pytest.fixture
+def generate(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main(["generate", *map(str, arguments)])
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    path = tmp_path / "tiny.json"
+    path.write_text(tiny_config("nemotron_h").to_json_string(), encoding="utf-8-sig")
+    return path
+
+
+def test_the_demo_answers_in_text(generate):
+    question = "What is the capital of France?"
+    status, out, _ = generate(SMOLLM2, question, "--chat", "--mixed-sizes", 40)
+    assert status == 0
+    assert out.startswith(f"{question}\nThe capital of France is Paris.")
+    assert "FULL_AND_PIECEWISE with reference on cpu" in out
+
+
+def test_a_folder_gives_transformers_tokens_as_json(generate, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
+    model = tiny_model("llama", vocab_size=len(tokenizer))
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    prompts = ["Hello there", "a"]
+    status, out, _ = generate(tmp_path, *prompts, "--max-new-tokens", 4, "--mode", "full", "--json")
+    record = json.loads(out)
+    assert (status, record["mode"]) == (0, "FULL")
+    assert record["token_ids"] == greedy(model, map(tokenizer.encode, prompts), 4)
+    assert record["texts"] == tokenizer.batch_decode(record["token_ids"])
+    assert record["steps"] == {"FULL": 4, "PIECEWISE": 0, "NONE": 0}
+
+
+def test_with_no_tokenizer_bytes_are_the_tokens(generate, tmp_path):
+    model = tiny_model("llama")
+    model.save_pretrained(tmp_path)
+    status, out, err = generate(tmp_path, "hé\x1b", "--max-new-tokens", 3)
+    (expected,) = greedy(model, [[0x68, 0xC3 % 128, 0xA9 % 128, 0x1B]], 3)
+    assert status == 0
+    assert out.startswith(f"hé\\x1b\n{' '.join(map(str, expected))}\n")
+    assert "there is no tokenizer" in err
+
+
+def test_random_weights_are_seeded_and_warnings_leave_the_json_alone(generate, config_file):
+    common = (config_file, "abc", "--random-weights", "--max-new-tokens", 3, "--json")
+    (_, eager, _), (_, full, err) = (generate(*common, "--mode", each) for each in ("none", "full"))
+    assert json.loads(eager)["token_ids"] == json.loads(full)["token_ids"]
+    assert json.loads(full)["mode"] == "FULL_AND_PIECEWISE"
+    assert "warning: FULL was downgraded" in err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--tp", 2], "generate runs in one"),
+        (["--device", "ascend-910b"], "no npu device"),
+        (["--backend", "refrence"], "did you mean reference"),
+        (["--max-new-tokens", -1], "max_new_tokens must be"),
+        (["--max-seq-len", 8], "max_seq_len is 8"),
+        (["--speculative-tokens", 2], "cannot speculate"),
+        (["--chat"], "needs a tokenizer with a chat template"),
+        ([""], "prompts[1] is empty"),
+    ],
+)
+def test_bad_input_exits_2_with_the_cause(generate, config_file, arguments, cause):
+    status, out, err = generate(config_file, "abc", "--random-weights", "--json", *arguments)
+    assert (status, out) == (2, "")
+    assert cause in err
+
+
+def test_a_model_that_cannot_be_loaded_exits_2_with_the_cause(generate, config_file, tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path / "bare")
+    tiny_model("llama").save_pretrained(tmp_path / "short")
+    tiny_config("llama", num_hidden_layers=3).save_pretrained(tmp_path / "short")
+    tiny_config("llama", vocab_size=2**36).save_pretrained(tmp_path / "huge")
+    for arguments, cause in [
+        ([config_file], "pass --random-weights"),
+        ([tmp_path / "absent"], "there is no file or folder"),
+        ([tmp_path / "bare"], "cannot load"),
+        ([tmp_path / "short"], "lacks 9 of its weights"),
+        ([tmp_path / "huge", "--random-weights"], "takes 16384 GiB"),
+    ]:
+        status, out, err = generate(*arguments, "abc")
+        assert (status, out) == (2, "")
+        assert cause in err
