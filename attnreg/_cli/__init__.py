@@ -10,6 +10,7 @@ from attnreg._cli.backends import backends
 from attnreg._cli.check import check
 from attnreg._cli.explain import explain
 from attnreg._cli.generate import generate
+from attnreg._cli.matrix import matrix
 from attnreg._cli.output import note
 from attnreg._errors import AttnregError
 
@@ -24,6 +25,7 @@ app.command()(backends)
 app.command()(explain)
 app.command()(generate)
 app.command()(check)
+app.command()(matrix)
 
 
 def main(args: Sequence[str] | None = None) -> None:

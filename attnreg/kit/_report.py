@@ -132,15 +132,15 @@ class Report:
         return [result.failure for result in self.results if result.failure]
 
     @property
-    def verdict(self) -> str:
-        """The outcome on one line."""
+    def tally(self) -> str:
+        """How many cases had each outcome, in words."""
         statuses = [result.status for result in self.results]
-        counts = ", ".join(f"{statuses.count(each)} {each}" for each in Status if each in statuses)
-        how = "" if self.status is Status.NOT_RUN else f" ({self.ran_on})"
-        return f"{self.backend} on {self.device.name}{how}: {self.status}. Cases: {counts}."
+        return ", ".join(f"{statuses.count(each)} {each}" for each in Status if each in statuses)
 
     def __str__(self) -> str:
-        return "\n".join([*map(str, self.results), self.verdict])
+        how = "" if self.status is Status.NOT_RUN else f" ({self.ran_on})"
+        verdict = f"{self.backend} on {self.device.name}{how}: {self.status}. Cases: {self.tally}."
+        return "\n".join([*map(str, self.results), verdict])
 
     def to_json(self) -> str:
         """The report as `attnreg check --json` prints it."""

@@ -1,0 +1,67 @@
+"""`attnreg matrix`."""
+
+import difflib
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnreg._cli.options import Json
+from attnreg._cli.output import note, quietly, show, show_json
+from attnreg._errors import ConfigError, describe
+from attnreg._matrix.evidence import read_reports
+from attnreg._matrix.markdown import to_markdown
+from attnreg._matrix.table import build_matrix
+from attnreg._registry.hooks import PROJECT
+from attnreg._registry.registry import Registry
+from attnreg._specs.device import Device
+
+SAVED_REPORTS = Path("docs/verified")
+
+
+def matrix(
+    backend: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
+    device: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
+    built_in: Annotated[bool, typer.Option("--built-in", help="No outside plugins.")] = False,
+    reports: Annotated[
+        list[Path] | None,
+        typer.Option(help=f"A saved check report or a folder of them; {SAVED_REPORTS} by default."),
+    ] = None,
+    check: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Exit 1 if this copy of it is stale.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print what each backend declares on each device, and what saved reports verify."""
+    with quietly():
+        registry = Registry.discover()
+        plugins = list(dict.fromkeys(registry[name] for name in backend) if backend else registry)
+        if built_in:
+            plugins = [plugin for plugin in plugins if _is_ours(plugin.origin)]
+            registry.failures = [each for each in registry.failures if _is_ours(each.origin)]
+        saved = read_reports(reports or [SAVED_REPORTS] * SAVED_REPORTS.is_dir())
+        table = build_matrix(registry, plugins, saved, [*map(Device.named, device or ())])
+    if check is None:
+        show(table.to_json() if as_json else to_markdown(table))
+        return
+    changes = _changes(check, table.to_json() if check.suffix == ".json" else to_markdown(table))
+    if as_json:
+        show_json({"file": str(check), "stale": bool(changes), "diff": changes})
+    else:
+        show("\n".join(changes) or f"{check} is up to date")
+    if changes:
+        note("stale", f"{check} differs from what attnreg matrix now prints")
+        raise typer.Exit(1)
+
+
+def _is_ours(origin: str) -> bool:
+    return origin.endswith(f"({PROJECT})")
+
+
+def _changes(file: Path, current: str) -> list[str]:
+    try:
+        saved = file.read_text(encoding="utf-8")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot read {file}: {describe(error)}") from None
+    lines = saved.splitlines(), current.splitlines()
+    return list(difflib.unified_diff(*lines, str(file), "now", n=0, lineterm=""))
