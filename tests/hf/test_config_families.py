@@ -72,7 +72,8 @@ def test_every_causal_family_reads_the_same_from_json_as_loaded():
             continue
         assert from_json == read_config(config), model_type
         assert group_layers(from_json.layers), model_type
-    assert refused <= {"blt"}  # three stacks of layers
+    # BLT has three stacks of layers, and the assistants' defaults may have none.
+    assert refused <= {"blt", "gemma4_assistant", "gemma4_unified_assistant"}
 
 
 def run_on_meta(config):
@@ -205,6 +206,7 @@ def test_layer_types_follow_from_declared_keys(keys, kinds):
 def test_windows_that_live_only_in_the_mask():
     neo = specs_of({"model_type": "gpt_neo"})
     assert [(spec.window, spec.scale) for spec in neo[:2]] == [(None, 1), (256, 1)]
+    assert specs_of({"model_type": "recurrent_gemma"})[0].window == 2048
     assert specs_of({"model_type": "phimoe", "sliding_window": 9})[0].window == 9
     assert specs_of({"model_type": "minimax", "sliding_window": 9})[0].window == 9
 

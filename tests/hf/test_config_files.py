@@ -39,11 +39,20 @@ def file(tmp_path):
 
 def test_every_kind_of_source_reads_the_same(file, monkeypatch):
     hub = {("some/model", "config.json"): str(file)}
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *key: hub[key])
     loaded = transformers.AutoConfig.from_pretrained(file.parent)
     for source in (file, str(file), file.parent, CONFIG, loaded, "some/model"):
         assert read_config(source) == EXPECTED
-    with pytest.raises(ModelError, match="no file or folder 'some/modle'\nNor does the hub"):
+
+
+def test_an_unreachable_hub_is_not_retried(monkeypatch):
+    def unreachable(url):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", unreachable)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", pytest.fail)
+    with pytest.raises(ModelError, match=r"no file or folder 'some/modle'\n.*no network"):
         read_config("some/modle")
 
 

@@ -8,8 +8,8 @@ MISLABELLED = ("Grok1ForCausalLM",)
 SINKS = ("gpt_oss", "granite_swa", "granitemoe_swa", "flint", "deepseek_v4", "hy_v4", "inkling2")
 SINKS_WHEN_SLIDING = ("mimo_v2_flash",)
 DOUBLE_KV_HEADS_WHEN_SLIDING = ("mimo_v2_flash",)
-# They apply `sliding_window` to the layers that they call `full_attention`.
-ALWAYS_SLIDING = ("minimax",)
+# They apply `sliding_window` to the layers that they list as plain attention.
+ALWAYS_SLIDING = ("minimax", "recurrent_gemma")
 ALIBI_UNLESS_POSITIONED = ("baichuan",)
 ONLY_STATE = ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm")
 

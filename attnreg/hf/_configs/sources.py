@@ -37,11 +37,14 @@ def find_file(name: str) -> Path:
 
 def _download(name: str) -> Path:
     try:
-        from huggingface_hub import hf_hub_download
+        import huggingface_hub as hub
     except ImportError:
         raise ModelError(INSTALL_HINT) from None
     try:
-        return Path(hf_hub_download(name, FILE_NAME))
+        if not isinstance(hub.try_to_load_from_cache(name, FILE_NAME), str):
+            # With no network this fails at once, where a download retries for half a minute.
+            hub.get_hf_file_metadata(hub.hf_hub_url(name, FILE_NAME))
+        return Path(hub.hf_hub_download(name, FILE_NAME))
     except Exception as error:
         raise ModelError(
             f"there is no file or folder {name!r}{_nearest(Path(name))}\n"
