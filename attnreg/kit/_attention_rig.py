@@ -140,7 +140,7 @@ class AttentionRig(Rig):
         table = np.full((len(rows), max(map(len, rows), default=0) + 1), -1, np.int32)
         for request, row, entries in zip(scene.requests, rows, table, strict=True):
             first = int(first_visible(self._spec, torch.tensor(request.computed)))
-            freed = first // self.plan.page_size
+            freed = first // self.plan.page_size if scene.frees else 0
             entries[freed : len(row)] = row[freed:]
         if form == "tensor":
             return torch.from_numpy(table).to(self.device)

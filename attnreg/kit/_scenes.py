@@ -23,11 +23,13 @@ class Scene:
     Attributes:
         eager: Whether it is kept out of graphs.
         shared: Whether the first request's first page is the last request's, which is writing it.
+        frees: Whether pages that have left the window are -1 in the table.
     """
 
     requests: tuple[Request, ...]
     eager: bool = False
     shared: bool = False
+    frees: bool = True
 
     @property
     def query_lens(self) -> tuple[int, ...]:
@@ -44,18 +46,19 @@ class Scene:
             half = len(requests) // 2
             parts = [requests[:half], requests[half:]]
             parts += [requests[:at] + requests[at + 1 :] for at in range(len(requests))]
-            yield from (Scene(part, self.eager) for part in dict.fromkeys(parts))
+            yield from (replace(self, requests=part, shared=False) for part in dict.fromkeys(parts))
         if self.shared:
             return
         for at, (query, computed) in enumerate(requests):
             cuts = [Request(query, less) for less in _less(computed, 0)]
             for cut in cuts + [Request(less, computed) for less in _less(query, 1)]:
-                yield Scene((*requests[:at], cut, *requests[at + 1 :]), self.eager)
+                yield replace(self, requests=(*requests[:at], cut, *requests[at + 1 :]))
 
 
 def _less(value: int, least: int) -> list[int]:
-    cuts = (least, value // 2, value * 3 // 4, value - 1)
-    return sorted({cut for cut in cuts if least <= cut < value})
+    """`least`, then half of the way back to `value` each time."""
+    span = value - least
+    return [value - (span >> halvings) for halvings in range(span.bit_length())]
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 import sysconfig
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 
@@ -18,6 +19,9 @@ from attnreg.kit._scenes import Scene
 from attnreg.kit._setups import Setup
 from attnreg.kit._spy import SpiedPlugin, Spy, no_host_reads
 from attnreg.kit._state_rig import StateRig
+
+Buffers: TypeAlias = dict[tuple[str, int], torch.Tensor]
+"""Tensors by their name and address."""
 
 # Of one head's output for one token, relative to its norm. Inputs are exact, so this allows for
 # rounding weights and outputs, which with an fp8 cache some kernels do in fp8.
@@ -91,9 +95,9 @@ class Trial:
         return failure
 
     def _first_failure(self) -> Failure | None:
-        # Holding the tensors keeps a new one from landing at an old address.
-        self._buffers = [(*each, each[1].data_ptr()) for each in self._live_buffers()]
-        if failure := next(self._memory_faults(), None):
+        # A graph may still use one that the backend drops, so these are kept alive.
+        self._captured_buffers = self._buffers()
+        if failure := self._memory_fault():
             return replace(failure, detail=f"{failure.detail} during warm-up or capture")
         for scenes in self._setup.script.rounds:
             if failure := self._play(scenes):
@@ -105,12 +109,14 @@ class Trial:
         if len(scenes) > 1:
             return failure
         (scene,), counts = scenes, (self.steps, self.worst_error)
-        if failure.check in ("replay", "mixed_replay"):
-            eager = replace(scene, eager=True)
-            if also := self._play([eager]):
-                scene, failure = eager, also
-        # After an exception or a move, the runner is in no state to say more.
-        attempts = 0 if failure.check in ("runs", "addresses") else SHRINK_ATTEMPTS
+        if failure.check in ("eager", "replay", "mixed_replay"):
+            for change in ({"eager": True}, {"frees": False}):
+                plainer = replace(scene, **change)  # type: ignore[arg-type]
+                if also := self._play([plainer]):
+                    scene, failure = plainer, also
+        # After a kernel's fault, a device fails whatever it is given.
+        poisoned = failure.check == "runs" and self._driver.device.type != "cpu"
+        attempts = 0 if poisoned else SHRINK_ATTEMPTS
         candidates = scene.smaller()
         while attempts and (candidate := next(candidates, None)):
             attempts -= 1
@@ -125,15 +131,16 @@ class Trial:
         """Queue the scenes' steps, and only then look at what they did."""
         staged = self._rig.stage(scenes)
         steps = [self._runner.prepare(each.batch) for each in staged]
+        buffers = self._buffers()
         if len(steps) > 1 and self._driver.device.type == "cuda":
             torch.cuda._sleep(STALL_CYCLES)  # so that the host runs ahead
         try:
             with no_host_reads(self._driver.device):
                 results = list(map(self._queue, steps, staged))
-            if failure := next(self._moved_buffers(), None) or next(self._memory_faults(), None):
+            if failure := self._moved(buffers) or self._memory_fault():
                 return _at(scenes[-1], failure)
         except Exception as error:
-            return _at(scenes[-1], _raised("runs", error))
+            return _at(scenes[-1], self._moved(buffers) or _raised("runs", error))
         for scene, step, each, result in zip(scenes, steps, staged, results, strict=True):
             if failure := self._judge(step, each, *result):
                 if len(scenes) > 1 and not self._play([scene]):
@@ -167,23 +174,26 @@ class Trial:
         self.steps, self.worst_error = self.steps + 1, max(self.worst_error, *errors)
         return None
 
-    def _live_buffers(self) -> list[tuple[str, torch.Tensor]]:
-        has_graphs = self._setup.plan.mode.has_decode_graphs
-        return [each for spy in self._spies if has_graphs for each in spy.buffers()]
+    def _buffers(self) -> Buffers:
+        """Holding the tensors also keeps a new one from landing at an old address."""
+        spies = self._spies if self._setup.plan.mode.has_decode_graphs else []
+        return {(path, each.data_ptr()): each for spy in spies for path, each in spy.buffers()}
 
-    def _moved_buffers(self) -> Iterator[Failure]:
-        live = {(path, tensor.data_ptr()) for path, tensor in self._live_buffers()}
-        for path, _, address in self._buffers:
-            if (path, address) not in live:
-                yield _failure("addresses", f"{path} has moved since capture")
+    def _moved(self, before: Buffers) -> Failure | None:
+        now = self._buffers()
+        for path, address in before:
+            if (path, address) not in now:
+                return _failure("addresses", f"{path} has moved since capture")
+        return None
 
-    def _memory_faults(self) -> Iterator[Failure]:
+    def _memory_fault(self) -> Failure | None:
         for memory in self._rig.all_memory:
             match memory.wrong_slot():
                 case (place, True):
-                    yield _failure("stray_writes", f"{place}, which is no new token's, changed")
+                    return _failure("stray_writes", f"{place}, which is no new token's, changed")
                 case (place, False):
-                    yield _failure("writes", f"{place} does not hold the step's new values")
+                    return _failure("writes", f"{place} does not hold the step's new values")
+        return None
 
 
 def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:

@@ -1,0 +1,58 @@
+"""The kit on a real device: Triton passes, and faults that only a device shows are caught."""
+
+import pytest
+import torch
+
+from attnreg import GraphSupport, Registry, Support, kit
+from attnreg_backends.reference import ReferenceBackend
+from tests.kit.broken import ReadsLengthsBack, seeing
+from tests.support.plugins import make_plugin
+
+NEVER = Support(GraphSupport.NEVER, "it loops on the host", padding="EMPTY")
+
+
+def check(build):
+    registry = Registry([make_plugin("subject", NEVER, build=build)])
+    return kit.check("subject", registry=registry, only=["decode"])
+
+
+@pytest.mark.parametrize("case", kit.cases("triton", device="h100"), ids=str)
+def test_triton(case):
+    report = kit.check("triton", only=[case.name])
+    assert report.passed, report
+    assert report.ran_on is kit.RanOn.HARDWARE
+
+
+@pytest.mark.parametrize("backend", ["reference", "state"])
+def test_the_plain_torch_backends(backend):
+    report = kit.check(backend, only=["decode", "groups"])
+    assert report.passed, report
+
+
+def test_a_read_back_is_caught():
+    class InEagerSteps(ReadsLengthsBack):
+        def eager(self, step):
+            if step.num_tokens:
+                self.replay(None, step)
+
+    assert [failure.check for failure in check(InEagerSteps).failures] == ["host_reads"]
+    assert torch.cuda.get_sync_debug_mode() == 0
+
+
+def test_an_unguarded_pinned_buffer_is_caught():
+    class Races(ReferenceBackend):
+        """Sends zeros on every other step through one pinned buffer, and ones on the rest."""
+
+        def __init__(self, context):
+            super().__init__(context)
+            self.pinned, self.turn = torch.zeros(1, dtype=torch.int32).pin_memory(), 0
+
+        def eager(self, step):
+            self.turn = 1 - self.turn
+            self.pinned.fill_(self.turn)
+            return self.pinned.to("cuda", non_blocking=True) - self.turn
+
+        def attend(self, drift, step, call):
+            super().attend(None, seeing(step, pages=step.device.pages + drift), call)
+
+    assert [failure.check for failure in check(Races).failures] == ["overlap"]
