@@ -222,7 +222,7 @@ class Runner:
 
     def _start(self, split_ops: SplitOps, compiler: PieceCompiler | None, progress: bool) -> None:
         started, config = time.perf_counter(), self.plan.config
-        with self._runtime.driver.capturing():
+        with _progress_bar(progress) as bar, self._runtime.driver.capturing():
             self._warm_up_eager_steps()
             if config.compile:
                 from attnreg._runtime.compile.model import CompiledModel  # imports Dynamo
@@ -230,8 +230,10 @@ class Runner:
                 self._compiled = CompiledModel(
                     self._forward, config, self.stats, split_ops, compiler
                 )
+                task = bar.add_task("Compiling", total=None)
                 self._compiled.compile(self._dummy_step, self._runtime.keys)
-            self._capture_all(progress)
+                bar.remove_task(task)
+            self._capture_all(bar)
         self.stats.capture_seconds = time.perf_counter() - started - self.stats.compile_seconds
 
     @contextlib.contextmanager
@@ -245,22 +247,13 @@ class Runner:
         with self._runtime.forward(step):
             yield self._arguments(step)
 
-    def _capture_all(self, progress: bool) -> None:
-        console = Console(stderr=True)
-        bar = Progress(
-            *Progress.get_default_columns(),
-            MofNCompleteColumn(),
-            console=console,
-            transient=True,
-            disable=not (progress and console.is_terminal),
-        )
-        with bar:
-            for key in bar.track(self._runtime.keys, description="Capturing graphs"):
-                try:
-                    self._graphs[key] = self._capture(key)
-                except Exception as error:
-                    kind = HostReadError if isinstance(error, HostReadError) else CaptureError
-                    raise kind(f"cannot capture {key}: {describe(error)}") from error
+    def _capture_all(self, bar: Progress) -> None:
+        for key in bar.track(self._runtime.keys, description="Capturing graphs"):
+            try:
+                self._graphs[key] = self._capture(key)
+            except Exception as error:
+                kind = HostReadError if isinstance(error, HostReadError) else CaptureError
+                raise kind(f"cannot capture {key}: {describe(error)}") from error
 
     def _warm_up_eager_steps(self) -> None:
         """Build the kernels that steps outside graphs use, and check the model's calls."""
@@ -291,3 +284,10 @@ class Runner:
             self._outputs.store(result)
         self.stats.graphs += capture.graphs
         return _Captured(capture.program, result, capture.buffers)
+
+
+def _progress_bar(wanted: bool) -> Progress:
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    shown = wanted and console.is_terminal
+    return Progress(*columns, console=console, transient=True, disable=not shown)

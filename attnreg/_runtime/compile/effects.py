@@ -13,6 +13,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from attnreg._errors import CaptureError
+
 aten = torch.ops.aten
 
 _ALLOCATIONS = {
@@ -82,9 +84,16 @@ class _Interpreter(fx.Interpreter):
         if node.op == "get_attr":
             found.value = self.fake(super().run_node(node))
         else:
+            before = self._layouts(node)
             with _Observer(found):
                 found.value = super().run_node(node)
+            if found.writes and self._layouts(node) != before:
+                raise CaptureError(f"{node.name} changes a tensor's shape or strides in place")
         return found.value
+
+    def _layouts(self, node: fx.Node) -> list[tuple[Any, ...]]:
+        values = [self.env[source] for source in node.all_input_nodes]
+        return [(v.shape, v.stride()) for v in values if isinstance(v, torch.Tensor)]
 
 
 class _Observer(TorchDispatchMode):
@@ -101,13 +110,17 @@ class _Observer(TorchDispatchMode):
         result = func(*args, **kwargs)
         if func.namespace == "prim":
             return result
-        writes, results = _writes(func, args, kwargs), storages(result)
+        writes, inputs, results = (
+            _writes(func, args, kwargs),
+            storages((args, kwargs)),
+            storages(result),
+        )
         found.writes |= writes
         found.foreign |= func.namespace != "aten"
-        is_view = results and results <= storages((args, kwargs))
+        is_free = results <= inputs if results else not inputs  # a view, or a check on sizes
         if getattr(func, "overloadpacket", None) in _ALLOCATIONS:
             found.cost = max(found.cost, Cost.MEMORY)
-        elif writes or found.foreign or not is_view:
+        elif writes or found.foreign or not is_free:
             found.cost = Cost.KERNEL
         return result
 

@@ -59,12 +59,12 @@ class CompiledModel:
     def choose(self, tokens: int, variant: str | None) -> Trace | str:
         """The compiled code for a step, or the reason that it has none."""
         if (tokens, variant) not in self._choices:
-            traces = self._traces[variant]
+            traces = self._traces.get(variant, [])
             misfits = [trace.misfit(tokens) for trace in traces]
             self._choices[tokens, variant] = (
                 traces[misfits.index(None)]
                 if None in misfits
-                else f"not compiled: {misfits[0] if misfits else self._failures[variant]}"
+                else f"not compiled: {misfits[0] if misfits else self._failures.get(variant)}"
             )
         return self._choices[tokens, variant]
 

@@ -52,28 +52,32 @@ def partition(
 
     Raises:
         ConfigError: One of `split_ops` is not an operator.
+        CaptureError: The graph changes a tensor's shape in place, as `unsqueeze_` does.
     """
     names = {*map(operator_name, LAYER_OPS), *check_split_ops(split_ops)}
     copy = fx.Graph()
     copy.output(copy.graph_copy(graph.graph, {}))
     module = fx.GraphModule(graph, copy)
     find_effects(module, example_inputs)
-    _simplify(copy)
+    _unify_names(copy)
+    _drop_dead_work(copy)
 
     runs = _settle(_runs(copy, lambda node: operator_name(node.target) in names))
     places = {node: index for index, run in enumerate(runs) for node in run.nodes}
     for node in places:
         copy.output_node().prepend(node)
-    _remake_written_views(copy, places)
+    places[copy.output_node()] = len(runs) - 1
+    _remake_views(copy, places)
     _unpack_tuples(copy, places)
 
     split = split_module(module, module, places.__getitem__, keep_original_order=True)
+    kinds = {f"submod_{index}": run.kind for index, run in enumerate(runs)}
     pieces = []
-    for index, run in enumerate(runs):
-        piece = split.get_submodule(name := f"submod_{index}")
+    for call in split.graph.find_nodes(op="call_module"):
+        piece = split.get_submodule(name := call.target)
         assert isinstance(piece, fx.GraphModule)
         inputs = [effect(node).value for node in piece.graph.find_nodes(op="placeholder")]
-        pieces.append(Piece(name, run.kind, piece, inputs))
+        pieces.append(Piece(name, kinds[name], piece, inputs))
     return Partition(split, pieces)
 
 
@@ -96,15 +100,23 @@ class _Run:
     nodes: list[fx.Node]
 
 
-def _simplify(graph: fx.Graph) -> None:
-    """Give a tensor that is changed in place one name, and drop work that nothing uses."""
+def _unify_names(graph: fx.Graph) -> None:
+    """Give each tensor one name, however often it is written to or unpacked."""
+    for node in graph.nodes:
+        found, source = effect(node), _tuple_of(node)
+        if source and (first := _item(source, found.value)) and first is not node:
+            node.replace_all_uses_with(first)
+        for source in node.all_input_nodes if found.writes else ():
+            if effect(source).value is found.value:
+                node.replace_all_uses_with(source)
+
+
+def _drop_dead_work(graph: fx.Graph) -> None:
+    """A compiler would drop it too, and might leave an empty graph."""
     for node in reversed(graph.nodes):
         found = effect(node)
-        if found.writes:
-            for source in node.all_input_nodes:
-                if effect(source).value is found.value:
-                    node.replace_all_uses_with(source)
-        elif _is_call(node) and storages(found.value) and not (node.users or found.foreign):
+        is_needed = node.users or found.writes or found.foreign
+        if _is_call(node) and storages(found.value) and not is_needed:
             graph.erase_node(node)
 
 
@@ -158,26 +170,22 @@ def _hoist_allocations(run: _Run, earlier: list[_Run]) -> None:
     run.nodes = [node for node in run.nodes if node not in moved]
 
 
-def _remake_written_views(graph: fx.Graph, places: dict[fx.Node, int]) -> None:
-    """Let memory that is written to cross between pieces under one name only.
+def _remake_views(graph: fx.Graph, places: dict[fx.Node, int]) -> None:
+    """Pass only whole tensors between pieces, and make each view where it is used.
 
-    A compiler may return a tensor and its view as two buffers, and a write to one would then
-    miss the other. So each piece makes the view again.
+    A compiler may return a view as a copy. That costs a kernel, and later writes would miss it.
     """
-    written = set().union(*(effect(node).writes for node in graph.nodes))
     for node in reversed(list(places)):
         source = _tuple_of(node) or node
-        is_view = source in places and not effect(source).cost
-        if not (is_view and storages(effect(node).value) & written):
+        if not (_is_call(source) and storages(effect(node).value)) or effect(source).cost:
             continue
-        for place in sorted({places[user] for user in node.users if user in places}):
-            users = [user for user in node.users if places.get(user) == place]
-            if place != places[node]:
-                with graph.inserting_before(min(users)):
-                    places[again := graph.node_copy(node)] = place
-                for user in users:
-                    user.replace_input_with(node, again)
-        if not node.users and list(places.values()).count(places[node]) > 1:
+        for place in sorted({places[user] for user in node.users} - {places[node]}):
+            users = [user for user in node.users if places[user] == place]
+            with graph.inserting_before(min(users)):
+                places[again := graph.node_copy(node)] = place
+            for user in users:
+                user.replace_input_with(node, again)
+        if not node.users:
             del places[node]
             graph.erase_node(node)
 
@@ -186,19 +194,29 @@ def _unpack_tuples(graph: fx.Graph, places: dict[fx.Node, int]) -> None:
     """Pass a tuple to other pieces item by item: a compiled piece takes only tensors and sizes."""
     for node in (pending := list(places)):
         value = effect(node).value
-        others = [user for user in node.users if places.get(user) != places[node]]
+        others = [user for user in node.users if places[user] != places[node]]
         if not (others and isinstance(value, tuple | list)):
             continue
-        items = []
-        for index, item in enumerate(value):
-            with graph.inserting_after(node):
-                items.append(graph.call_function(operator.getitem, (node, index)))
-            items[-1].meta["attnreg"], places[items[-1]] = Effect(item), places[node]
-            if "example_value" in node.meta:
-                items[-1].meta["example_value"] = node.meta["example_value"][index]
+        items = [_item(node, item) or _new_item(node, at) for at, item in enumerate(value)]
+        places.update(dict.fromkeys(items, places[node]))
         pending += items
         for user in others:
             _replace(user, node, items if isinstance(value, list) else tuple(items))
+
+
+def _item(source: fx.Node, value: Any) -> fx.Node | None:
+    """The first node that takes the tensor `value` out of the tuple `source`."""
+    takers = [user for user in source.users if _tuple_of(user) and effect(user).value is value]
+    return min(takers, default=None) if storages(value) else None
+
+
+def _new_item(source: fx.Node, index: int) -> fx.Node:
+    with source.graph.inserting_after(source):
+        node = source.graph.call_function(operator.getitem, (source, index))
+    node.meta["attnreg"] = Effect(effect(source).value[index])
+    if "example_value" in source.meta:
+        node.meta["example_value"] = source.meta["example_value"][index]
+    return node
 
 
 def _replace(user: fx.Node, old: fx.Node, new: Any) -> None:

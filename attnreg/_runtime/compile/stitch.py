@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import fx
 
+from attnreg._errors import CaptureError
 from attnreg._runtime.capture import current_capture, piecewise_capture
-from attnreg._runtime.compile.effects import Cost, effect
+from attnreg._runtime.compile.effects import Cost, effect, storages
 from attnreg._runtime.compile.partition import Partition, Piece, operator_name
 from attnreg._runtime.drivers.watch import opaque
 from attnreg._runtime.ops import LAYER_OPS
@@ -20,8 +21,8 @@ PieceCompiler: TypeAlias = Callable[[fx.GraphModule, list[Any]], Callable[..., A
 def inductor(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
     import torch._inductor
 
-    # Graphs are the runner's to capture, whatever the global settings say.
-    options = {"triton.cudagraphs": False}
+    # Whatever the global settings say, graphs are the runner's, and the next piece trusts strides.
+    options = {"triton.cudagraphs": False, "keep_output_stride": True}
     compiled: Callable[..., Any] = torch._inductor.compile(module, example_inputs, options)
     return compiled
 
@@ -32,7 +33,8 @@ def stitch(parts: Partition, compiler: PieceCompiler) -> fx.GraphModule:
     for piece in parts.pieces:
         if piece.kind == "graph":
             module = _anonymous(piece.module)
-            key = (module.code, _signature(piece.example_inputs), *module.children())
+            targets = [node.target for node in module.graph.nodes]
+            key = (module.code, _signature(piece.example_inputs), *targets, *module.children())
             if key not in compiled:
                 compiled[key] = compiler(module, piece.example_inputs)
             single = isinstance(piece.module.graph.output_node().args[0], fx.Node)
@@ -56,7 +58,8 @@ def _anonymous(module: fx.GraphModule) -> fx.GraphModule:
             name = f"v{index}"
             target = name if node.op == "placeholder" else node.target
             copies[node] = graph.create_node(node.op, target, args, kwargs, name)
-            copies[node].meta = {k: v for k, v in node.meta.items() if k == "stack_trace"}
+            # The compiler's cache declines a graph whose nodes have no values.
+            copies[node].meta["example_value"] = effect(node).value
     return fx.GraphModule(module, graph)
 
 
@@ -85,26 +88,44 @@ def _between_graphs(piece: Piece) -> Callable[..., Any]:
     """Have the capture note each split op and buffer. Views of them need no replay."""
     graph = piece.module.graph
     layers = {operator_name(op): function for op, function in LAYER_OPS.items()}
-    for node in list(graph.nodes):
-        cost = effect(node).cost if node.op.startswith("call_") else Cost.NOTHING
+    for node in [node for node in graph.nodes if node.op.startswith("call_")]:
+        found = effect(node)
         if function := layers.get(operator_name(node.target)):
             node.target = function
-        elif cost is Cost.KERNEL:
-            node.target, node.args = _run_split_op, (node.target, *node.args)
-        elif cost is Cost.MEMORY:
-            with graph.inserting_after(node):
-                kept = graph.call_function(_keep)
-            node.replace_all_uses_with(kept)
-            kept.args = (node,)
+        elif found.cost is Cost.KERNEL:
+            node.target = _kept_out(node.target)
+        elif found.cost is Cost.MEMORY:
+            _pass_through(node, _keep)
+        elif isinstance(found.value, torch.Tensor):
+            viewed = storages(found.value)
+            sources = [n for n in node.all_input_nodes if viewed <= storages(effect(n).value)]
+            _pass_through(node, _check_view, sources)
     piece.module.recompile()
     return piece.module.forward
 
 
-def _run_split_op(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    capture = piecewise_capture()
-    return capture.eager(op, *args, **kwargs) if capture else op(*args, **kwargs)
+def _pass_through(node: fx.Node, function: Callable[..., Any], *more: Any) -> None:
+    with node.graph.inserting_after(node):
+        call = node.graph.call_function(function)
+    node.replace_all_uses_with(call)
+    call.args, call.meta = (node, *more), node.meta
+
+
+def _kept_out(op: Callable[..., Any]) -> Callable[..., Any]:
+    def split_op(*args: Any, **kwargs: Any) -> Any:
+        capture = piecewise_capture()
+        return capture.eager(op, *args, **kwargs) if capture else op(*args, **kwargs)
+
+    return split_op
 
 
 def _keep(buffer: torch.Tensor) -> torch.Tensor:
     capture = piecewise_capture()
     return capture.keep(buffer) if capture else buffer
+
+
+def _check_view(view: torch.Tensor, sources: list[Any]) -> torch.Tensor:
+    """With other strides than in the trace, `reshape` may copy, and no replay would copy again."""
+    if piecewise_capture() and not storages(view) <= storages(sources):
+        raise CaptureError("an operator or a compiled piece returned other strides than it traced")
+    return view

@@ -118,20 +118,22 @@ def rehearse(run: Callable[[int], object], tokens: int) -> list[Call]:
     return first.calls
 
 
-class Tape(threading.local):
-    """The rehearsed calls, for the trace in progress. Dynamo cannot read a context variable."""
+class Tape:
+    """The rehearsed calls, for the trace in progress. Dynamo cannot follow a context variable."""
 
-    calls: Sequence[Call] | None = None
-    played = 0
-    tokens = 0
+    def __init__(self) -> None:
+        self.calls: Sequence[Call] | None = None
+        self.played = self.tokens = 0
+        self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def playing(self, calls: Sequence[Call]) -> Iterator[None]:
-        self.calls, self.played = calls, 0
-        try:
-            yield
-        finally:
-            self.calls = None
+        with self._lock:
+            self.calls, self.played = calls, 0
+            try:
+                yield
+            finally:
+                self.calls = None
 
     def trace_call(self, arguments: Any) -> Any:
         """Put the next call into the graph. Dynamo runs this."""

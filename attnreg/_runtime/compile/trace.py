@@ -43,6 +43,7 @@ class Trace:
     ) -> None:
         self._calls = calls  # the graph has only their handles
         tensors = {k: _dynamic(v) for k, v in arguments.items() if isinstance(v, torch.Tensor)}
+        self._one_token_only = len(tensors["positions"]) == 1
         backend = _Backend(split_ops, compiler)
         # Dynamo would otherwise take the count to be at least 2, and leave no guard to say so.
         any_count = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
@@ -68,6 +69,8 @@ class Trace:
 
     def misfit(self, tokens: int) -> str | None:
         """Why the compiled code is not valid for this many tokens; `None` if it is."""
+        if self._one_token_only and tokens != 1:
+            return "the trace assumes one token"
         for condition, where in self._guards:
             symbols = condition.free_symbols
             if not condition.subs(dict.fromkeys(symbols, tokens)):
@@ -99,9 +102,15 @@ class _Backend:
 
     def __call__(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         _refuse_host_reads(graph)
-        self.shapes: Any = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+        fake_mode: Any = TracingContext.get().fake_mode
+        self.shapes = fake_mode.shape_env
         self.counts = [at for at, value in enumerate(inputs) if isinstance(value, torch.SymInt)]
-        self.module = stitch(partition(graph, inputs, split_ops=self._split_ops), self._compiler)
+        parts = partition(graph, inputs, split_ops=self._split_ops)
+        # A cached piece brings back all the guards of the model that it was first compiled for.
+        settings: Any = torch.compiler.config
+        tag = f"{settings.cache_key_tag}{[guard.expr for guard in self.shapes.guards]}"
+        with settings.patch(cache_key_tag=tag):
+            self.module = stitch(parts, self._compiler)
         return self._run
 
     def _run(self, *arguments: Any) -> Any:
@@ -117,9 +126,11 @@ class _Backend:
 
 
 def _entry(forward: Callable[..., Any], tensors: dict[str, Any], arguments: dict[str, Any]) -> Any:
-    tokens = TAPE.tokens = tensors["positions"].shape[0]
-    for tensor in tensors.values():
-        torch._check(tensor.shape[0] == tokens)
+    tokens, *others = [tensor.shape[0] for tensor in tensors.values()]
+    for rows in others:
+        torch._check(rows == tokens)
+    if TAPE.calls:
+        TAPE.tokens = tokens
     return forward(**arguments)
 
 

@@ -1,0 +1,70 @@
+"""The default compiler, on transformers models."""
+
+import pytest
+import torch
+import torch._functorch.config
+import torch._inductor.config
+import torch.fx.experimental._config
+from torch._dynamo.utils import counters
+
+from attnreg._runtime.compile import model as compiled_model
+from attnreg.hf import Engine, generate
+from tests.compile.support import Counting, copying, dynamo_compiles
+from tests.support.models import greedy, random_prompts, tiny_model
+
+PROMPTS = random_prompts(1, 11, 4)
+OPTIONS = {"compile": True, "strict": True, "max_seqs": 2, "max_tokens": 8, "mixed_sizes": [8]}
+SETTINGS = (
+    torch._dynamo.config,
+    torch._functorch.config,
+    torch._inductor.config,
+    torch.compiler.config,
+    torch.fx.experimental._config,
+)
+
+
+@pytest.mark.parametrize("family", ["llama", "nemotron_h"])
+def test_inductors_pieces_are_what_is_replayed(family, monkeypatch):
+    monkeypatch.setattr(compiled_model, "inductor", compiler := Counting(compiled_model.inductor))
+    model = tiny_model(family)
+    settings, traces = [each.get_config_copy() for each in SETTINGS], dynamo_compiles()
+    with Engine(model, fit=(PROMPTS, 6), **OPTIONS) as engine:
+        runs, stats = compiler.runs, engine.runner.stats
+        result = engine.generate(PROMPTS, max_new_tokens=6)
+        pieces = 1 + sum(len(group.layers) for group in engine.plan.groups)
+        assert compiler.runs - runs == pieces * sum(result.steps.values())
+        engine.runner.verify()
+    assert result.token_ids == greedy(model, PROMPTS, 6)
+    assert [bool(count) for count in result.steps.values()] == [True, True, False]
+    assert stats.compiled_steps == sum(result.steps.values())
+    assert dynamo_compiles() == traces + 1
+    assert [each.get_config_copy() for each in SETTINGS] == settings
+
+
+def test_a_second_start_comes_from_the_cache():
+    model, cache = tiny_model("llama"), counters["aot_autograd"]
+    for _ in range(2):
+        hits = cache["autograd_cache_hit"]
+        with Engine(model, fit=(PROMPTS, 6), **OPTIONS) as engine:
+            result = engine.generate(PROMPTS, max_new_tokens=6)
+    assert cache["autograd_cache_hit"] - hits == engine.runner.stats.compilations == 3
+    assert result.token_ids == greedy(model, PROMPTS, 6)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_next"])
+def test_other_kinds_of_model_trace(family, monkeypatch):
+    monkeypatch.setattr(compiled_model, "inductor", copying)
+    model = tiny_model(family)
+    result = generate(model, PROMPTS, max_new_tokens=4, **OPTIONS)
+    assert result.token_ids == greedy(model, PROMPTS, 4)
+
+
+def test_a_module_that_reads_back_runs_between_compiled_pieces(monkeypatch):
+    monkeypatch.setattr(compiled_model, "inductor", copying)
+    model = tiny_model("llama")
+    mlp = model.model.layers[0].mlp
+    forward = mlp.forward
+    mlp.forward = lambda hidden: forward(hidden) * (hidden.abs().max().item() >= 0)
+    with Engine(model, fit=(PROMPTS, 4), mode="PIECEWISE", **OPTIONS) as engine:
+        assert engine.generate(PROMPTS, max_new_tokens=4).token_ids == greedy(model, PROMPTS, 4)
+    assert engine.plan.config.uncapturable == ("model.layers.0.mlp",)
