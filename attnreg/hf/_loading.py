@@ -10,6 +10,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
 
 from attnreg._errors import AttnregError, ModelError, describe
+from attnreg.hf._configs.families import MISLABELLED
 from attnreg.hf._configs.sources import checked_copy, find_file, load_file
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
@@ -39,8 +40,9 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
 def random_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     """A model of the config's shape, with seeded random weights."""
     record = checked_copy(load_file(find_file(name)))
-    if (family := str(record.get("model_type"))) not in CONFIG_MAPPING:
-        raise ModelError(f"transformers has no code for {name}, whose model_type is {family}")
+    family, classes = str(record.get("model_type")), str(record.get("architectures"))
+    if family not in CONFIG_MAPPING or any(each in classes for each in MISLABELLED):
+        raise ModelError(f"transformers has no code for the model in {name}")
     with _loading(name):
         config = CONFIG_MAPPING[family].from_dict(record)
         with torch.device("meta"):

@@ -21,29 +21,26 @@ CPU_CACHE_BYTES = 2**31
 
 def make_config(model: AdaptedModel, options: Mapping[str, Any], job: Job | None) -> Config:
     """An option that is `None` counts as not given."""
-    for name in options.keys() - _OPTIONS:
-        raise ConfigError(f"unknown option {name!r}; {suggest(name, _OPTIONS)}")
+    for name in options:
+        if name not in _OPTIONS:
+            raise ConfigError(f"unknown option {name!r}; {suggest(name, _OPTIONS)}")
     given = {name: value for name, value in options.items() if value is not None}
     config = Config(**{"device": Device.detect(model.device), "dtype": model.dtype, **given})
     _check(config, model)
 
-    length = config.max_seq_len
-    if job and "max_seq_len" not in given:
-        length = max(job.lengths, default=1) + config.speculative_tokens
-    if model.limit:
-        cause = f"{model.name} runs up to {model.limit.tokens} tokens: {model.limit.reason}"
-        if job:
-            job.check_fits(model.limit.tokens, cause)
-        elif given.get("max_seq_len", 0) > model.limit.tokens:
-            raise ModelError(f"max_seq_len is {length}, and {cause}")
-        length = min(length, model.limit.tokens)
+    length = _max_seq_len(config, model, job, is_given="max_seq_len" in given)
     config = replace(config, max_seq_len=length)
     if job is None:
         return config
     job.check_fits(length, f"max_seq_len is {length}")
     if "max_seqs" not in given:
         config = replace(config, max_seqs=max(1, min(len(job.prompts), config.max_seqs)))
-    return _with_few_sizes(config, job, ends_early=bool(model.end_tokens))
+    prefill = max(1, min(config.step_tokens, sum(map(len, job.prompts))))
+    if "max_tokens" not in given:
+        largest = max(prefill, config.decode_tokens, *config.mixed_sizes or ())
+        config = replace(config, max_tokens=min(largest, config.step_tokens))
+    shrinks = model.end_tokens or config.speculative_tokens or len(job.prompts) > config.max_seqs
+    return _with_few_sizes(config, prefill, batch_shrinks=bool(shrinks))
 
 
 def default_pages(plan: Plan, device: torch.device, job: Job | None) -> int:
@@ -55,7 +52,8 @@ def default_pages(plan: Plan, device: torch.device, job: Job | None) -> int:
     pages = [-(-(length + config.speculative_tokens) // plan.page_size) for length in lengths]
     budget = CPU_CACHE_BYTES
     if device.type != "cpu":
-        budget = torch.get_device_module(device).mem_get_info(device)[0] // 2
+        free, _ = torch.get_device_module(device).mem_get_info(device)
+        budget = (free - config.max_seqs * plan.bytes_per_slot) // 2
     return max(pages[0], min(sum(pages), budget // max(1, plan.bytes_per_page)))
 
 
@@ -71,17 +69,29 @@ def _check(config: Config, model: AdaptedModel) -> None:
         )
 
 
-def _with_few_sizes(config: Config, job: Job, *, ends_early: bool) -> Config:
+def _max_seq_len(config: Config, model: AdaptedModel, job: Job | None, *, is_given: bool) -> int:
+    length = config.max_seq_len
+    if job and not is_given:
+        length = max(job.lengths, default=1) + config.speculative_tokens
+    if model.limit is None:
+        return length
+    cause = f"{model.name} runs up to {model.limit.tokens} tokens: {model.limit.reason}"
+    if job:
+        job.check_fits(model.limit.tokens, cause)
+    elif is_given and length > model.limit.tokens:
+        raise ModelError(f"max_seq_len is {length}, and {cause}")
+    return min(length, model.limit.tokens)
+
+
+def _with_few_sizes(config: Config, prefill: int, *, batch_shrinks: bool) -> Config:
     """Graphs that serve one job must repay their capture within it."""
-    largest = max(1, min(config.step_tokens, sum(map(len, job.prompts))))
     # On an accelerator, steps below these sizes all take about the same time.
     decode, mixed = (1, 8) if config.device.platform == "cpu" else (16, 512)
-    if not (ends_early or config.speculative_tokens or len(job.prompts) > config.max_seqs):
-        decode = config.decode_tokens  # all requests finish together
+    decode = decode if batch_shrinks else config.decode_tokens
     return replace(
         config,
         decode_sizes=config.decode_sizes or _quarters(config.decode_tokens, decode),
-        mixed_sizes=config.mixed_sizes or _quarters(largest, mixed),
+        mixed_sizes=config.mixed_sizes or _quarters(prefill, mixed),
     )
 
 

@@ -89,7 +89,9 @@ def test_a_model_that_cannot_be_loaded_exits_2_with_the_cause(generate, config_f
     tiny_model("llama").save_pretrained(tmp_path / "short")
     tiny_config("llama", num_hidden_layers=3).save_pretrained(tmp_path / "short")
     tiny_config("llama", vocab_size=2**36).save_pretrained(tmp_path / "huge")
+    tiny_config("llama", architectures=["Grok1ForCausalLM"]).save_pretrained(tmp_path / "grok")
     for arguments, cause in [
+        ([tmp_path / "grok", "--random-weights"], "transformers has no code"),
         ([config_file], "pass --random-weights"),
         ([tmp_path / "absent"], "there is no file or folder"),
         ([tmp_path / "bare"], "cannot load"),

@@ -45,12 +45,12 @@ def snapshot(model):
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "nemotron_h"])
-@pytest.mark.parametrize("backend", ["reference", "no-such-backend"])
-def test_the_model_is_left_as_it_was(family, backend):
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_model_is_left_as_it_was(family, fails):
     model = tiny_model(family).train()
     before = snapshot(model)
-    with contextlib.nullcontext() if backend == "reference" else pytest.raises(AttnregError):
-        generate(model, PROMPTS, max_new_tokens=2, backend={0 if "v3" in family else 1: backend})
+    with pytest.raises(AttnregError) if fails else contextlib.nullcontext():
+        generate(model, PROMPTS, max_new_tokens=2, backend="no-such-backend" if fails else None)
     assert snapshot(model) == before
 
 

@@ -187,6 +187,15 @@ def test_tokens_that_meet_outside_attention_are_refused(leak, dtype):
         run(model)
 
 
+def test_a_head_that_needs_the_token_ids_is_refused():
+    model = tiny_model("llama")
+    model.register_forward_hook(
+        lambda _, args, kwargs, out: kwargs["input_ids"].shape and out, with_kwargs=True
+    )
+    with pytest.raises(ModelError, match="KeyError: 'input_ids'"):
+        run(model)
+
+
 def test_a_backend_that_computes_something_else_is_caught():
     class Halving(ReferenceBackend):
         def attend(self, metadata, step, call):

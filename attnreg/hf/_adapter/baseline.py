@@ -24,14 +24,14 @@ class Baseline:
         body: The part of the model that makes the hidden states.
         output_type: What it returns them in.
         mixers: The modules that keep a state.
-        mixer_input: Two tokens that a mixer accepts.
+        hidden: `[1, 2, width]`: two tokens to try parts of the model on.
     """
 
     logits: torch.Tensor
     body: nn.Module
     output_type: type
     mixers: dict[nn.Module, StateMixer]
-    mixer_input: torch.Tensor
+    hidden: torch.Tensor
 
 
 def run_baseline(model: Any, token_ids: torch.Tensor) -> Baseline:

@@ -33,6 +33,7 @@ class AdaptedModel:
         layers: Its specs.
         mixers: Its state layers' code.
         limit: The longest request that it can run rightly, if there is one.
+        end_tokens: The ids that end a request.
         sample: A short prompt.
         sample_logits: What transformers makes of that prompt.
 
@@ -61,7 +62,6 @@ class AdaptedModel:
             self._check_mixers(declared_state)
             states = {layer: mixer.spec for layer, mixer in self.mixers.items()}
             self.layers = combine(len(declared.layers), self._bind(declared_attention), states)
-        self._body = self._baseline.body.forward
 
     def split(self, step_tokens: int) -> list[str]:
         """Part the body from the head. Returns the names of the modules that run between graphs."""
@@ -76,11 +76,12 @@ class AdaptedModel:
                     raise ModelError(f"{self._names[module]} follows the batch's longest request")
                 module.forward = functools.partial(attnreg.eagerly, module.forward)
             readers += self._mixers_that_read()
-        self._body, body.forward = body.forward, self._hand_back
+            self._body, body.forward = body.forward, self._hand_back
+            self.logits(self._baseline.hidden[0])  # a head that needs more than this is refused
         return [self._names[module] for module in readers]
 
     def forward(self, *, positions: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
-        """The hidden states of packed tokens."""
+        """The hidden states of packed tokens. Call `split` first."""
         hidden: torch.Tensor = self._body(**_arguments(token_ids, positions)).last_hidden_state
         return hidden[0]
 
@@ -98,7 +99,7 @@ class AdaptedModel:
                 f"its config declares a state in layers {sorted(declared)}, and it keeps one in "
                 f"transformers' cache for layers {sorted(self.mixers)}"
             )
-        mixers, hidden = self._baseline.mixers, self._baseline.mixer_input
+        mixers, hidden = self._baseline.mixers, self._baseline.hidden
         for kind, module in {type(module): module for module in mixers}.items():
             if mixers[module].resumes(hidden):
                 continue
@@ -134,7 +135,7 @@ class AdaptedModel:
 
     def _mixers_that_read(self) -> list[torch.nn.Module]:
         """Mixers run between piecewise graphs anyway, so a read costs only the decode graphs."""
-        hidden, device = self._baseline.mixer_input[:, :1], self.device
+        hidden, device = self._baseline.hidden[:, :1], self.device
         return [
             module
             for module, mixer in self._baseline.mixers.items()
