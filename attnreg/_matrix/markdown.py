@@ -7,7 +7,7 @@ from typing import TypeVar
 from attnreg._matrix.evidence import Evidence
 from attnreg._matrix.table import Cell, Matrix
 from attnreg._text import printable
-from attnreg.kit import RanOn, Report, Status
+from attnreg.kit import RanOn, Report
 from attnreg.kit._situations import SITUATIONS, main_kind
 
 T = TypeVar("T")
@@ -111,8 +111,7 @@ def _reports(reports: Mapping[str, Report]) -> str:
     rows = []
     for name, report in reports.items():
         versions = (f"{key} {value or 'not installed'}" for key, value in report.libraries.items())
-        ran_on = "nothing" if report.status is Status.NOT_RUN else report.ran_on
-        row = [name, report.backend, report.device.name, ran_on]
+        row = [name, report.backend, report.device.name, report.ran_on]
         rows.append([*map(_text, [*row, ", ".join(versions), report.tally])])
     return _table(["File", "Backend", "Device", "Ran on", "Versions", "Cases"], rows)
 

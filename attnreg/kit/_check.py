@@ -126,7 +126,9 @@ class _Session:
         infos = [self._registry[name].info for name in (self._plugin.name, *partners)]
         libraries = ["attnreg", "torch", *(name for info in infos for name in info.libraries)]
         platform = self._device.platform
-        if self._is_double:
+        if not any(each.situation and each.status is not Status.NOT_RUN for each in results):
+            ran_on = RanOn.NOTHING
+        elif self._is_double:
             ran_on = RanOn.DOUBLE
         elif any(platform in info.interpreted_on for info in infos):
             ran_on = RanOn.INTERPRETER

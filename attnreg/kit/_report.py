@@ -33,6 +33,7 @@ class RanOn(enum.StrEnum):
     """The same, with a device's kernels interpreted."""
     DOUBLE = "double"
     """A stand-in for the device and its library, on CPU tensors."""
+    NOTHING = "no kernel ran"
 
 
 @dataclass(frozen=True)
@@ -138,9 +139,10 @@ class Report:
         return ", ".join(f"{statuses.count(each)} {each}" for each in Status if each in statuses)
 
     def __str__(self) -> str:
-        how = "" if self.status is Status.NOT_RUN else f" ({self.ran_on})"
-        verdict = f"{self.backend} on {self.device.name}{how}: {self.status}. Cases: {self.tally}."
-        return "\n".join([*map(str, self.results), verdict])
+        subject = f"{self.backend} on {self.device.name} ({self.ran_on})"
+        return "\n".join(
+            [*map(str, self.results), f"{subject}: {self.status}. Cases: {self.tally}."]
+        )
 
     def to_json(self) -> str:
         """The report as `attnreg check --json` prints it."""

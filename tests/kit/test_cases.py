@@ -70,6 +70,11 @@ def test_a_device_that_the_machine_lacks_is_not_run():
     assert report.results[1].not_run == "this machine has no npu device"
 
 
+def test_checking_only_the_report_claims_no_run_on_the_device():
+    report = kit.check("subject", registry=subject(), device="ascend-910b", only=["report"])
+    assert (report.passed, report.ran_on) == (True, RanOn.NOTHING)
+
+
 def test_a_backend_that_is_not_installed_is_not_run_and_its_tests_skip():
     registry = subject(unavailable="pip install it")
     assert kit.check("subject", registry=registry, device="cpu").status is Status.NOT_RUN
