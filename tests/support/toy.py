@@ -117,10 +117,13 @@ class Engine:
     def __init__(self, layers=(FULL, FULL), *, registry=None, runner=None, wrap=None, **options):
         self.plan = plan = plan_for(list(layers), registry, **options)
         config = plan.config
-        self.dtype, self.device = getattr(torch, config.dtype), config.device.platform
+        driver = (runner or {}).get("driver")
+        self.dtype = getattr(torch, config.dtype)
+        self.device = driver.device if driver else config.device.platform
         self.model = Toy(layers, self.dtype, self.device)
         self.num_pages = config.max_seqs * -(-config.max_seq_len // plan.page_size)
-        runner = {"cache": attnreg.Cache.allocate(plan, self.num_pages), **(runner or {})}
+        cache = attnreg.Cache.allocate(plan, self.num_pages, device=self.device)
+        runner = {"cache": cache, **(runner or {})}
         self.cache = runner["cache"]
         self.runner = attnreg.Runner(
             plan,
@@ -181,3 +184,9 @@ class Engine:
         pages = [t[: self.num_pages] for kv in self.cache.kv.values() for t in (kv.keys, kv.values)]
         slots = [t[: -self.plan.scratch_slots] for ts in self.cache.state.values() for t in ts]
         return [tensor.clone() for tensor in pages + slots]
+
+    def holdings(self, name):
+        """Copies of one request's pages and state, in every layer."""
+        pages, slot = self.pages[name], self.slots[name]
+        held = [t[pages] for kv in self.cache.kv.values() for t in (kv.keys, kv.values)]
+        return held + [t[slot].clone() for ts in self.cache.state.values() for t in ts]

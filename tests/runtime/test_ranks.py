@@ -1,0 +1,112 @@
+"""Several gloo processes on loopback."""
+
+import datetime
+import functools
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import attnreg
+from attnreg import AttentionSpec, Batch, GraphMode, TokenInput
+from tests.support.toy import FULL, WIDTH, Engine, dense_attention, plan_for
+
+
+def data_parallel(**options):
+    return Engine([FULL], runner={"data_parallel": dist.group.WORLD}, max_tokens=32, **options)
+
+
+def ranks_agree_on_mode_and_size(rank):
+    engine = data_parallel(mixed_sizes=[4, 8, 16])
+    engine.step(dict.fromkeys("abc", 2))
+    for prefill, expected in ((10, ("PIECEWISE", 16)), (20, ("NONE", 20))):
+        step = engine.step({"d": prefill} if rank == 1 else dict.fromkeys("abc", 1))
+        assert (step.mode, step.padded_tokens) == expected
+    assert engine.step({"a": 1}, no_full_graph="cascade" if rank else None).mode == "PIECEWISE"
+
+
+def a_decoding_rank_joins_a_full_mixed_graph(rank):
+    engine = data_parallel(mode="FULL")
+    engine.step({"a": 2})
+    assert engine.step({"a": 5 if rank else 1}).key == ("FULL", 8, False, None)
+
+
+def an_idle_rank_never_lowers_the_mode(rank):
+    engine = data_parallel(speculative_tokens=3)
+    work = {} if rank else {"a": 4, "b": 4}
+    engine.step(work)
+    step = engine.step(work, no_full_graph="idle" if rank else None)
+    assert (step.mode, step.padded_tokens) == ("FULL", 8)
+
+
+def a_bad_batch_stops_every_rank_and_hangs_none(rank):
+    engine = data_parallel()
+    with pytest.raises(attnreg.StepError, match="page_table" if rank == 1 else "rank 1 refused"):
+        engine.runner.prepare(Batch([1], [0], [[-1 if rank == 1 else 0]]))
+    engine.step({"a": 3})
+
+
+def differing_plans_are_named(rank):
+    with pytest.raises(attnreg.PlanError, match="page_size is 4 on rank 0 and 8 on rank 1"):
+        Engine(page_size=8 if rank == 1 else 4, runner={"ranks": dist.group.WORLD})
+
+
+def a_tensor_parallel_model_equals_the_whole(rank):
+    world, spec = dist.get_world_size(), AttentionSpec(num_heads=8, num_kv_heads=2, head_dim=WIDTH)
+    torch.manual_seed(0)
+    wq, wk, wv, wo = (torch.randn(heads, WIDTH, WIDTH) / 4 for heads in (8, 2, 2, 8))
+    x = torch.randn(6, WIDTH)
+    own, own_kv = slice(rank * 8 // world, (rank + 1) * 8 // world), [rank * 2 // world]
+
+    def block(x, attend, wq, wk, wv, wo):
+        heads = attend(*(torch.einsum("td,hde->the", x, w) for w in (wq, wk, wv)))
+        return torch.einsum("the,hed->td", heads, wo)
+
+    def forward(positions, x):
+        for layer in range(2):
+            attend = functools.partial(attnreg.attention, layer=layer)
+            partial = block(x, attend, wq[own], wk[own_kv], wv[own_kv], wo[own])
+            dist.all_reduce(partial)
+            x = x + partial
+        return x
+
+    expected = x
+    for _ in range(2):
+        whole = functools.partial(dense_attention, spec)
+        expected = expected + block(expected, whole, wq, wk, wv, wo)
+    for mode in GraphMode:
+        plan = plan_for([spec] * 2, tp=world, mode=mode)
+        inputs = {"x": TokenInput(torch.float32, (WIDTH,))}
+        cache = attnreg.Cache.allocate(plan, 2)
+        runner = attnreg.Runner(plan, forward, cache, inputs=inputs, ranks=dist.group.WORLD)
+        for start, end in ((0, 3), (3, 5), (5, 6)):
+            out = runner.run(Batch([end - start], [start], [[1, 0]]), x=x[start:end])
+            torch.testing.assert_close(out, expected[start:end], atol=1e-4, rtol=1e-4)
+        runner.verify()
+
+
+# Starting a process takes longer than all of these together, so they share one start.
+SCENARIOS = (
+    ranks_agree_on_mode_and_size,
+    a_decoding_rank_joins_a_full_mixed_graph,
+    an_idle_rank_never_lowers_the_mode,
+    a_bad_batch_stops_every_rank_and_hangs_none,
+    differing_plans_are_named,
+    a_tensor_parallel_model_equals_the_whole,
+)
+
+
+def run_rank(rank, world, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{store}", timeout, world, rank)
+    for scenario in SCENARIOS:
+        scenario(rank)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("world", [2, 4])
+def test_every_scenario(world, tmp_path):
+    torch.multiprocessing.spawn(run_rank, (world, tmp_path / "store"), nprocs=world)

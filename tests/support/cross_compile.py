@@ -1,0 +1,35 @@
+"""Compiling the Triton kernels for a GPU that is not here."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from attnreg import Device, RecordedDriver
+from attnreg_backends.triton import launch
+from tests.support.toy import Engine
+
+
+def compile_kernels(spec, device, **options):
+    """Every kernel that a runner's start-up builds on the named device. None is run."""
+    kernels = {}
+
+    def compile_only(kernel, programs, *args, OVERLAP, **meta):
+        compiled = kernel.warmup(*args, grid=(programs,), OVERLAP=capability >= 90, **meta)
+        kernels[compiled.hash] = compiled
+
+    capability = Device.named(device).capability
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    with (
+        mock.patch.object(type(triton.runtime.driver), "active", driver),
+        mock.patch.object(launch, "_interpret", compile_only),
+    ):
+        options = {"dtype": "bfloat16", "page_size": 16, "mode": "NONE", **options}
+        runner = {"driver": RecordedDriver()}
+        Engine([spec], device=device, backend="triton", runner=runner, **options)
+    return list(kernels.values())
