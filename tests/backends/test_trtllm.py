@@ -1,5 +1,6 @@
 """The TRTLLM functions on the double. For SM10x, this is all the running that they get."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,9 @@ def outcomes(report):
 @pytest.mark.parametrize("backend", ["trtllm", "flashinfer_mla"])
 def test_the_sm10x_paths_pass_the_kit_as_their_saved_reports_say(backend):
     saved = kit.Report.from_json((VERIFIED / f"{backend}-double.json").read_text())
-    report = flashinfer.check(backend, "b200", thorough=saved.thorough)
+    # Contexts of thousands of tokens would take most of the time, and the double never splits one.
+    saved = replace(saved, results=tuple(each for each in saved.results if each.case != "long"))
+    report = flashinfer.check(backend, "b200", thorough=True, only=[r.case for r in saved.results])
     assert report.passed, str(report)
     assert saved.ran_on is report.ran_on is kit.RanOn.DOUBLE
     assert outcomes(saved) == outcomes(report)
