@@ -121,7 +121,8 @@ def _eagerly(handle: int, *args: Any) -> None:
 
 def _define(name: str, arguments: str, function: Callable[..., None]) -> Any:
     """An operator that allocates nothing: its results' buffers belong to the graph before it."""
-    torch.library.define(f"attnreg::{name}", f"({arguments}) -> ()", lib=_LIBRARY)
+    # By default Inductor copies an argument unless it can prove that its strides are exact.
+    _LIBRARY.define(f"{name}({arguments}) -> ()", tags=[torch.Tag.needs_fixed_stride_order])
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnreg::{name}", lambda *args: None, lib=_LIBRARY)
     return getattr(torch.ops.attnreg, name)

@@ -1,4 +1,4 @@
-"""The default compiler, on transformers models."""
+"""The default compiler, and transformers models."""
 
 import pytest
 import torch
@@ -7,10 +7,12 @@ import torch._inductor.config
 import torch.fx.experimental._config
 from torch._dynamo.utils import counters
 
+import attnreg
 from attnreg._runtime.compile import model as compiled_model
 from attnreg.hf import Engine, generate
-from tests.compile.support import Counting, copying, dynamo_compiles
+from tests.compile.support import Counting, compiled_engine, copying, dynamo_compiles
 from tests.support.models import greedy, random_prompts, tiny_model
+from tests.support.toy import STATE
 
 PROMPTS = random_prompts(1, 11, 4)
 OPTIONS = {"compile": True, "strict": True, "max_seqs": 2, "max_tokens": 8, "mixed_sizes": [8]}
@@ -49,6 +51,20 @@ def test_a_second_start_comes_from_the_cache():
             result = engine.generate(PROMPTS, max_new_tokens=6)
     assert cache["autograd_cache_hit"] - hits == engine.runner.stats.compilations == 3
     assert result.token_ids == greedy(model, PROMPTS, 6)
+
+
+def test_a_cached_piece_does_not_bring_another_models_guards():
+    def branching(positions, x):
+        return attnreg.recurrent(x, layer=0) * (2 if x.shape[0] > 4 else 3)
+
+    def plain(positions, x):
+        return attnreg.recurrent(x, layer=0) * 2
+
+    for forward, compiled_steps in ((branching, 0), (plain, 1)):
+        engine = compiled_engine([STATE], wrap=lambda _, f=forward: f, compiler=None, mode="NONE")
+        batch, x, _ = engine.schedule({"a": 3})
+        engine.runner.run(batch, x=x)
+        assert engine.runner.stats.compiled_steps == compiled_steps
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_next"])

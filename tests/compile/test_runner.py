@@ -241,13 +241,14 @@ def test_dynamo_is_not_imported_unless_compiling():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_the_layers_trace_under_an_engines_own_compile(backend):
+@pytest.mark.parametrize(("backend", "steps"), [("aot_eager", STEPS), ("inductor", [{"a": 1}] * 2)])
+def test_the_layers_trace_under_an_engines_own_compile(backend, steps):
     torch.compiler.reset()
 
     def wrap(model):
         return torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
 
     engine = Engine([FULL, STATE], wrap=wrap, mode="NONE")
-    run_steps(engine)
+    for work in steps:
+        engine.step(work)
     assert not engine.model.calls
