@@ -225,8 +225,15 @@ def test_nothing_outlives_the_runner():
         made.append(weakref.ref(run := copying(module, example_inputs)))
         return run
 
-    engine = compiled_engine([FULL], compiler=compiler)
-    made.append(weakref.ref(engine.runner._inputs._buffers["x"].untyped_storage()))
+    def wrap(model):
+        def forward(positions, x):
+            if not torch.compiler.is_compiling() and not made:
+                made.append(weakref.ref(x.untyped_storage()))
+            return model(positions, x)
+
+        return forward
+
+    engine = compiled_engine([FULL], compiler=compiler, wrap=wrap)
     weight = weakref.ref(engine.model.mlp[0].untyped_storage())
     engine.runner.close()
     gc.collect()
