@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from attnreg._errors import ModelError
 from attnreg._specs.layers import Layer
 from attnreg.hf._configs import read_config
+from attnreg.hf._configs.sources import INSTALL_HINT
 
 if TYPE_CHECKING:
     from attnreg.hf._engine import Engine, Generation, generate
@@ -19,7 +20,7 @@ else:
         if name not in __all__:
             raise AttributeError(f"module 'attnreg.hf' has no attribute {name!r}")
         if importlib.util.find_spec("transformers") is None:
-            raise ModelError("running a model needs transformers: pip install 'attnreg[hf]'")
+            raise ModelError(INSTALL_HINT)
         return getattr(importlib.import_module("attnreg.hf._engine"), name)
 
 

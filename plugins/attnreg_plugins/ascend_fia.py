@@ -18,7 +18,7 @@ from attnreg import (
 )
 
 LEAST_VERSION = (2, 11)
-INSTALL = "pip install 'attnreg[ascend]'"
+INSTALL = 'pip install -U "torch-npu>={}.{}"'.format(*LEAST_VERSION)
 # The vendor's documents disagree on block sizes. This one alone meets them all.
 PAGE_SIZE = 128
 ITEM_BYTES = 2

@@ -171,4 +171,4 @@ def test_the_package_loads_no_torch_and_says_how_to_get_transformers():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "ModelError" in done.stderr
-    assert "pip install 'attnreg[hf]'" in done.stderr
+    assert 'pip install "transformers>=5.17,<6"' in done.stderr

@@ -13,7 +13,7 @@ from attnreg._specs.layers import MAX_LAYERS
 FILE_NAME = "config.json"
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 32
-INSTALL_HINT = "reading model configs needs transformers: pip install 'attnreg[hf]'"
+INSTALL_HINT = 'reading or running a model needs transformers: pip install "transformers>=5.17,<6"'
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", re.ASCII)
 # transformers makes lists as long as these keys say.
