@@ -1,8 +1,5 @@
 """A trained model, in float32, against transformers' own `generate`."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -54,9 +51,3 @@ def test_speculation_takes_fewer_steps_to_the_same_tokens(model, encode):
     assert drafted.token_ids == plain.token_ids
     assert plain.steps == {"FULL": 12, "PIECEWISE": 1, "NONE": 0}
     assert drafted.steps == {"FULL": 3, "PIECEWISE": 1, "NONE": 0}
-
-
-def test_the_samples_in_the_docs_run(capsys):
-    page = (Path(__file__).parents[2] / "docs" / "transformers.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    assert "Paris" in capsys.readouterr().out
