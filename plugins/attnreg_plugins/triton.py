@@ -11,7 +11,7 @@ from attnreg import (
     Support,
     hookimpl,
 )
-from attnreg_backends.triton.tiling import workspace_bytes
+from attnreg_backends.triton.tiling import fits, workspace_bytes
 
 MAX_HEAD_DIM = 256
 MAX_LATENT = (512, 64)
@@ -43,6 +43,8 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
         reasons.append(f"head size {spec.head_dim} is above {MAX_HEAD_DIM}")
     if spec.latent and (spec.latent.rank > MAX_LATENT[0] or spec.latent.rope_dim > MAX_LATENT[1]):
         reasons.append("the latent is wider than {} + {}".format(*MAX_LATENT))
+    if on_gpu and not reasons and not fits(config, spec):
+        reasons.append(f"{config.dtype} heads this wide exceed SM{capability}'s shared memory")
     if reasons:
         return Refusal(*reasons)
     return Support(

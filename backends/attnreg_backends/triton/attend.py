@@ -14,7 +14,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 NOTHING = tl.constexpr(-1e30)
 
 
-@triton.jit(do_not_specialize=["writes"])
+@triton.jit
 def attend(
     table,
     items,
@@ -27,13 +27,12 @@ def attend(
     out,
     partials,
     scale,
-    writes,
     L: tl.constexpr,
     T: tl.constexpr,
     NEW_TOKENS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """With `writes`, each program first stores those new tokens that it is about to read."""
+    """In a decode step, each program first stores those of the `NEW_TOKENS` that it will read."""
     await_inputs(OVERLAP)
     index, kv_head = tl.program_id(0) // L.kv_heads, tl.program_id(0) % L.kv_heads
     item = items + index * FIELDS
@@ -50,29 +49,28 @@ def attend(
     token, head = (first_token + row // L.group).to(tl.int64), kv_head * L.group + row % L.group
     query, token_stride, head_stride = queries
     query += token * token_stride + head.to(tl.int64) * head_stride
-    q = _load_rows(query, is_row, L.dim, L.dim_block)
-    q_rope = _load_rows(query + L.dim, is_row, L.rope, L.rope_block) if L.rope else q
+    q = _load_queries(query, is_row, L.dim, L.dim_block)
+    q_rope = _load_queries(query + L.dim, is_row, L.rope, L.rope_block) if L.rope else q
 
-    if NEW_TOKENS:  # noqa: SIM102 (the outer test is made at compile time)
-        if (writes != 0) & (high > tl.maximum(context, low)):
-            fresh = tl.arange(0, NEW_TOKENS)
-            wanted = (context + fresh >= low) & (context + fresh < high)
-            store_rows(new, cache, slots, first_token + fresh, kv_head + 0 * fresh, wanted, L)
-            tl.debug_barrier()
+    if NEW_TOKENS and high > context:
+        fresh = tl.arange(0, NEW_TOKENS)
+        wanted = (context + fresh >= low) & (context + fresh < high)
+        store_rows(new, cache, slots, first_token + fresh, kv_head + 0 * fresh, wanted, L)
+        tl.debug_barrier()
 
     # The running maximum and total of a streaming softmax, in base 2.
-    top, total = tl.full((T.rows,), NOTHING, tl.float32), tl.zeros((T.rows,), tl.float32)
+    top, total = tl.full((T.rows,), NOTHING, tl.float32), tl.full((T.rows,), 0, tl.float32)
     if sinks is not None:
         top = tl.where(part <= 0, tl.load(sinks + head) * LOG2_E, top)
         total = tl.where(part <= 0, 1.0, total)
-    state = (tl.zeros((T.rows, L.dim_block), tl.float32), top, total)
+    state = (tl.full((T.rows, L.dim_block), 0, tl.float32), top, total)
 
     keys, values, key_scale, value_scale = cache
     keys += kv_head.to(tl.int64) * L.key_head_stride
     values += kv_head.to(tl.int64) * L.value_head_stride
     tile = (q, q_rope, position, scale * key_scale, keys, values, pages + first_page)
-    if not NEW_TOKENS:
-        # Wide tiles are bound by arithmetic, so blocks that every row sees skip the mask.
+    if T.rows >= 64:
+        # Tall tiles are bound by arithmetic, so blocks that every row sees skip the mask.
         earliest = context + first_row // L.group
         if L.window:
             hidden = first_visible(earliest + tl.cdiv(T.rows, L.group), L.window, L.chunked) - low
@@ -84,18 +82,36 @@ def attend(
         low = edge
     weighted, top, total = _accumulate(state, tile, low, high, L, T, True)
 
+    _finish(item, weighted, top, total, value_scale, out, partials, L, T)
+
+
+@triton.jit
+def _finish(item, weighted, top, total, scale, out, partials, L: tl.constexpr, T: tl.constexpr):
+    """Store a whole tile's result, or a part's for `merge`."""
+    # Read again, so that the loops above need not keep these in registers.
+    first_token, query_len = tl.load(item, volatile=True), tl.load(item + 1, volatile=True)
+    first_row, part = tl.load(item + 4, volatile=True), tl.load(item + 7, volatile=True)
+    row = first_row + tl.arange(0, T.rows)
+    is_row = row < query_len * L.group
     total = tl.where(total > 0, total, 1.0)
-    result = weighted * (value_scale / total)[:, None]
-    column = tl.arange(0, L.dim_block)[None, :]
-    mask = is_row[:, None] & (column < L.dim)
+    result = weighted * (scale / total)[:, None]
     if part < 0:
-        target = out + (token * (L.kv_heads * L.group) + head) * L.dim
-        tl.store(target[:, None] + column, result.to(out.dtype.element_ty), mask=mask)
+        store_output(out, result, first_token, row, is_row, tl.program_id(0) % L.kv_heads, L)
     else:
         results, log_totals = partials
         place = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
+        column = tl.arange(0, L.dim_block)[None, :]
+        mask = is_row[:, None] & (column < L.dim)
         tl.store(results + place[:, None] * L.dim + column, result, mask=mask)
         tl.store(log_totals + place, top + tl.log2(total), mask=is_row)
+
+
+@triton.jit
+def store_output(out, result, first_token, row, is_row, kv_head, L: tl.constexpr):
+    token, head = (first_token + row // L.group).to(tl.int64), kv_head * L.group + row % L.group
+    column = tl.arange(0, L.dim_block)[None, :]
+    target = out + (token * (L.kv_heads * L.group) + head)[:, None] * L.dim + column
+    tl.store(target, result.to(out.dtype.element_ty), mask=is_row[:, None] & (column < L.dim))
 
 
 @triton.jit
@@ -103,24 +119,27 @@ def _accumulate(state, tile, low, high, L: tl.constexpr, T: tl.constexpr, MASKED
     """Fold the keys from `low` to `high` into the softmax's state."""
     weighted, top, total = state
     q, q_rope, position, scale, keys, values, pages = tile
+    next_page = tl.load(pages + _clamped(low, high, T) // L.page_size)
     for start in range(low, high, T.keys):
-        key_at = start + tl.arange(0, T.keys)
-        # Past the end, read the last key again: what lies there need not be finite.
-        read_at = (tl.minimum(key_at, high - 1) if MASKED else key_at).to(tl.uint32)
-        page = tl.load(pages + read_at // L.page_size).to(tl.int64)
-        offset = (read_at % L.page_size).to(tl.int64)
+        read_at = (
+            _clamped(start, high, T) if MASKED else (start + tl.arange(0, T.keys)).to(tl.uint32)
+        )
+        page, offset = next_page.to(tl.int64), (read_at % L.page_size).to(tl.int64)
+        # Fetched a step ahead by hand. Left to the compiler, it would take up a pipeline stage.
+        next_page = tl.load(pages + _clamped(start + T.keys, high, T) // L.page_size)
 
         key = keys + (page * L.key_page_stride + offset * L.key_token_stride)
-        k = _load_rows(key, None, L.dim, L.dim_block).to(q.dtype)
+        k = _load_cached(key, L.dim, L.dim_block, q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if L.rope:
-            k_rope = _load_rows(key + L.dim, None, L.rope, L.rope_block).to(q.dtype)
+            k_rope = _load_cached(key + L.dim, L.rope, L.rope_block, q.dtype)
             scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
         scores, to_log2 = _shape_scores(scores, scale, position, L)
         if MASKED:
-            visible = key_at[None, :] <= tl.minimum(position, high - 1)[:, None]
+            column = tl.arange(0, T.keys)[None, :]
+            visible = column <= (tl.minimum(position, high - 1) - start)[:, None]
             if L.window:
-                visible &= key_at[None, :] >= first_visible(position, L.window, L.chunked)[:, None]
+                visible &= column >= (first_visible(position, L.window, L.chunked) - start)[:, None]
             scores = tl.where(visible, scores, float("-inf"))
 
         new_top = tl.maximum(top, tl.max(scores, 1) * to_log2)
@@ -129,16 +148,22 @@ def _accumulate(state, tile, low, high, L: tl.constexpr, T: tl.constexpr, MASKED
             v = k
         else:
             value = values + (page * L.value_page_stride + offset * L.value_token_stride)
-            v = _load_rows(value, None, L.dim, L.dim_block).to(q.dtype)
+            v = _load_cached(value, L.dim, L.dim_block, q.dtype)
         weighted = tl.dot(weights.to(q.dtype), v, weighted * decay[:, None], input_precision="ieee")
         top, total = new_top, total * decay + tl.sum(weights, 1)
     return weighted, top, total
 
 
 @triton.jit
+def _clamped(start, high, T: tl.constexpr):
+    """A block's positions. Past the end it repeats the last: what lies there may not be finite."""
+    return tl.minimum(start + tl.arange(0, T.keys), tl.maximum(high - 1, 0)).to(tl.uint32)
+
+
+@triton.jit
 def _shape_scores(scores, scale, position, L: tl.constexpr):
     """The scores, and a factor to base 2 that is kept apart to fuse with the exponent's shift."""
-    if L.soft_cap:
+    if L.soft_cap > 0:
         tanh = 1 - 2 / (1 + tl.exp2(scores * (2 * LOG2_E / L.soft_cap * scale)))
         scores, scale = tanh, L.soft_cap
     if L.temperature_len:
@@ -148,13 +173,19 @@ def _shape_scores(scores, scale, position, L: tl.constexpr):
 
 
 @triton.jit
-def _load_rows(rows, wanted, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _load_queries(rows, wanted, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """A tile from pointers to its rows, with zeros past `WIDTH` and in rows not `wanted`."""
     column = tl.arange(0, BLOCK)[None, :]
-    if wanted is not None:
-        tile = tl.load(rows[:, None] + column, mask=wanted[:, None] & (column < WIDTH), other=0.0)
-    elif WIDTH < BLOCK:
+    return tl.load(rows[:, None] + column, mask=wanted[:, None] & (column < WIDTH), other=0.0)
+
+
+@triton.jit
+def _load_cached(rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr):
+    column = tl.arange(0, BLOCK)[None, :]
+    if WIDTH < BLOCK:
         tile = tl.load(rows[:, None] + column, mask=column < WIDTH, other=0.0)
     else:
         tile = tl.load(rows[:, None] + column)
-    return tile
+    if tile.dtype == tl.float8e5:
+        tile = tile.to(tl.float16)  # Triton's direct way to bfloat16 does not assemble before SM90
+    return tile.to(DTYPE)

@@ -11,10 +11,8 @@ from attnreg_backends.triton.launch import launch
 from attnreg_backends.triton.layer import Layer, layer_of
 from attnreg_backends.triton.merge import merge
 from attnreg_backends.triton.schedule import WorkList
-from attnreg_backends.triton.tiling import Tiling, ceil_power_of_2, tilings
+from attnreg_backends.triton.tiling import STAGES, Tiling, ceil_power_of_2, tilings
 from attnreg_backends.triton.write import kv_arguments, write_kv
-
-_MERGE_ELEMENTS = 8192
 
 
 class TritonBackend(AttentionBackend[Sequence[WorkList]]):
@@ -25,23 +23,31 @@ class TritonBackend(AttentionBackend[Sequence[WorkList]]):
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
         config, spec, device = context.config, self.spec, context.driver.device
-        narrow, wide = tilings(config, spec)
-        tokens = config.step_tokens
+        tiles, tokens = tilings(config, spec), config.step_tokens
         largest = StepShape(tokens, config.max_seqs + 1, False, tokens, 2**30, captured=True)
-        group = spec.num_heads // spec.cache_heads
-        boundary = max(config.query_len, narrow.rows // group) + 1
-        self._narrow = WorkList(narrow, range(1, boundary), spec, largest, device)
-        self._wide = WorkList(wide, range(boundary, 2**30), spec, largest, device)
-        self._partials = {each: self._scratch(each.tiling) for each in (self._narrow, self._wide)}
+        boundary = max(config.query_len, tiles.short.rows * spec.cache_heads // spec.num_heads) + 1
+        short, long = range(1, boundary), range(boundary, 2**30)
+        self._decode, self._short, self._long, self._longest = lists = [
+            WorkList(tiling, lengths, spec, largest, device)
+            for tiling, lengths in zip(tiles, (short, short, long, long), strict=True)
+        ]
+        self._partials = {work: self._scratch(work.tiling) for work in lists}
+        # With fewer than three waves of the tallest tiles, the last one leaves too much idle.
+        self._large_step = 3 * config.device.sm_count * tiles.longest.rows // spec.num_heads
 
     def allocate(self, step: Step) -> Sequence[WorkList]:
-        return (self._narrow,) if step.shape.decode else (self._wide, self._narrow)
+        if step.shape.decode:
+            return (self._decode,)
+        return (self._long_for(step.shape.tokens), self._short)
 
     def eager(self, step: Step) -> Sequence[WorkList]:
-        if step.shape.decode or _is_warm_up(step):
-            return self.allocate(step)
-        is_wide = np.diff(step.host.query_starts) >= self._wide.lengths[0]
-        return (self._wide,) * bool(is_wide.any()) + (self._narrow,) * (not is_wide.all())
+        if step.shape.decode:
+            return (self._decode,)
+        if _is_warm_up(step):
+            return (self._long, self._long_for(self.context.config.step_tokens), self._short)
+        is_long = np.diff(step.host.query_starts) >= self._long.lengths[0]
+        long = self._long_for(step.shape.tokens)
+        return (long,) * bool(is_long.any()) + (self._short,) * (not is_long.all())
 
     def derive(self, metadata: Sequence[WorkList], step: Step) -> None:
         for work in metadata:
@@ -60,6 +66,9 @@ class TritonBackend(AttentionBackend[Sequence[WorkList]]):
             if work.may_split(step.shape) or _is_warm_up(step):
                 self._merge(work, step.shape, call.out, layer)
 
+    def _long_for(self, tokens: int) -> WorkList:
+        return self._longest if tokens >= self._large_step else self._long
+
     def _run_items(self, work: WorkList, step: Step, call: AttentionCall, layer: Layer) -> None:
         tiling, query_len = work.tiling, self.context.config.query_len
         launch(
@@ -75,25 +84,19 @@ class TritonBackend(AttentionBackend[Sequence[WorkList]]):
             call.out,
             self._partials[work],
             float(self.spec.softmax_scale),
-            int(step.shape.decode),
             layer,
             tiling,
-            ceil_power_of_2(query_len) if work is self._narrow else 0,
+            ceil_power_of_2(query_len) if step.shape.decode else 0,
             num_warps=tiling.warps,
-            num_stages=tiling.stages,
-            maxnreg=tiling.registers,
+            num_stages=STAGES,
         )
 
     def _merge(self, work: WorkList, shape: StepShape, out: torch.Tensor, layer: Layer) -> None:
-        # Narrow tiles split into many parts and wide ones into few, and the strips suit that.
-        tiling, sm_count = work.tiling, self.context.config.device.sm_count
-        rows = 1 if work is self._narrow and sm_count else 16
-        parts = max(1, _MERGE_ELEMENTS // (rows * layer.dim_block))
-        strips = -(-min(tiling.rows, shape.max_query_len * layer.group) // rows)
-        units = min(work.max_tiles(shape), tiling.max_parts // 2) * layer.kv_heads * strips
-        programs = max(1, min(units, 4 * sm_count))
-        partials = self._partials[work]
-        launch(merge, programs, work.table, partials, out, strips, layer, tiling, rows, parts)
+        tiling = work.tiling
+        rows = min(tiling.rows, shape.max_query_len * layer.group)
+        units = min(work.max_tiles(shape), tiling.target // 2) * layer.kv_heads * rows
+        programs = max(1, min(units, 4 * self.context.config.device.sm_count))
+        launch(merge, programs, work.table, self._partials[work], out, rows, layer, tiling)
 
     def _scratch(self, tiling: Tiling) -> tuple[torch.Tensor, torch.Tensor]:
         """Each part's normalised result, and the logarithm of its softmax's total."""

@@ -3,30 +3,53 @@
 import triton
 import triton.language as tl
 
-from attnreg_backends.triton.attend import NOTHING
+from attnreg_backends.triton.attend import NOTHING, store_output
 from attnreg_backends.triton.launch import await_inputs
 from attnreg_backends.triton.schedule import FIELDS
 
+_ELEMENTS = tl.constexpr(8192)
+_STRIP = tl.constexpr(8)
 
-@triton.jit(do_not_specialize=["strips"])
-def merge(
+
+@triton.jit(do_not_specialize=["rows"])
+def merge(table, partials, out, rows, L: tl.constexpr, T: tl.constexpr, OVERLAP: tl.constexpr):
+    """A fixed grid walks the split tiles, of which only the first `rows` rows can be in use."""
+    await_inputs(OVERLAP)
+    tiles = tl.load(table + 1)
+    # Few tiles have many parts each, and many have few. Either way, aim at one round of loads.
+    if tiles * L.kv_heads * rows <= tl.num_programs(0):
+        _merge_strips(table, partials, out, tiles, rows, L, T, 1, _ELEMENTS // L.dim_block)
+    else:
+        _merge_strips(
+            table,
+            partials,
+            out,
+            tiles,
+            rows,
+            L,
+            T,
+            _STRIP,
+            max(1, _ELEMENTS // L.dim_block // _STRIP // 2),
+        )
+
+
+@triton.jit
+def _merge_strips(
     table,
     partials,
     out,
-    strips,
+    tiles,
+    rows,
     L: tl.constexpr,
     T: tl.constexpr,
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,
-    OVERLAP: tl.constexpr,
 ):
-    """A fixed grid walks the split tiles, in `strips` of `ROWS` rows, `PARTS` parts at a time."""
-    await_inputs(OVERLAP)
+    """Each program takes strips of `ROWS` rows, `PARTS` parts at a time."""
+    strips = tl.cdiv(rows, ROWS)
     results, log_totals = partials
     column = tl.arange(0, L.dim_block)
-    for unit in range(
-        tl.program_id(0), tl.load(table + 1) * L.kv_heads * strips, tl.num_programs(0)
-    ):
+    for unit in range(tl.program_id(0), tiles * L.kv_heads * strips, tl.num_programs(0)):
         tile = table + (1 + unit // (L.kv_heads * strips)) * FIELDS
         first_token, query_len, first_row = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
         first_part, parts = tl.load(tile + 3), tl.load(tile + 4)
@@ -35,7 +58,7 @@ def merge(
         is_row = row < query_len * L.group
 
         top, total = tl.full((ROWS,), NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
-        weighted = tl.zeros((ROWS, L.dim_block), tl.float32)
+        weighted = tl.full((ROWS, L.dim_block), 0, tl.float32)
         for start in range(0, parts, PARTS):
             part = start + tl.arange(0, PARTS)[:, None]
             place = ((first_part + part) * L.kv_heads + kv_head) * T.rows + in_tile[None, :]
@@ -48,7 +71,4 @@ def merge(
             weighted = weighted * decay[:, None] + tl.sum(result * weights[:, :, None], 0)
             top, total = new_top, total * decay + tl.sum(weights, 0)
 
-        token, head = (first_token + row // L.group).to(tl.int64), kv_head * L.group + row % L.group
-        target = out + (token * (L.kv_heads * L.group) + head) * L.dim
-        merged = (weighted / total[:, None]).to(out.dtype.element_ty)
-        tl.store(target[:, None] + column, merged, mask=is_row[:, None] & (column < L.dim))
+        store_output(out, weighted / total[:, None], first_token, row, is_row, kv_head, L)

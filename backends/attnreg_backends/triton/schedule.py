@@ -44,9 +44,9 @@ class WorkList:
     ) -> None:
         self.tiling, self.lengths, self._spec = tiling, lengths, spec
         self._group = spec.num_heads // spec.cache_heads
-        rows = 1 + tiling.max_parts + self.max_items(largest)
+        rows = 1 + tiling.target + self.max_items(largest)
         self.table = torch.zeros((rows, FIELDS.value), dtype=torch.int32, device=device)
-        self.items = self.table[1 + tiling.max_parts :]
+        self.items = self.table[1 + tiling.target :]
 
     def max_tiles(self, shape: StepShape) -> int:
         rows, longest = self.tiling.rows, min(shape.max_query_len, self.lengths[-1])
@@ -57,10 +57,10 @@ class WorkList:
         )
 
     def may_split(self, shape: StepShape) -> bool:
-        return 2 * shape.max_seq_len >= 3 * self.tiling.least_span
+        return shape.max_seq_len >= 2 * self.tiling.least_span
 
     def max_items(self, shape: StepShape) -> int:
-        return self.max_tiles(shape) + self.may_split(shape) * self.tiling.max_parts
+        return self.max_tiles(shape) + self.may_split(shape) * self.tiling.target
 
     def build(self, step: Step) -> None:
         device, tiling, spec = step.device, self.tiling, self._spec
@@ -97,29 +97,30 @@ def _schedule(
     for start in range(0, requests, BLOCK):
         tiles, span = _measure(lengths, start + tl.arange(0, BLOCK), requests, R, T)
         work += tiles.to(tl.int64) * span
-    share = tl.minimum(tl.cdiv(tl.sum(work), T.target), 1 << 28).to(tl.int32)
-    share = tl.maximum(share, T.least_span)
+    total = tl.maximum(tl.sum(work), 1)
+    own_tiles, own_span = _measure(lengths, request, requests, R, T)
+    own_parts = _parts(own_span, total, T)
 
-    # Counts over all requests, and over those before this one.
+    # Counts over all requests, and over those that go before this one: the longer ones, so that
+    # the device finishes on short items.
     all_parts, all_split, all_whole = 0, 0, 0
     parts_before, split_before, whole_before = 0, 0, 0
     for start in range(0, requests, BLOCK):
         other = start + tl.arange(0, BLOCK)
         tiles, span = _measure(lengths, other, requests, R, T)
-        parts = _parts(span, share)
-        split, earlier = tl.where(parts > 1, tiles, 0), (other < request).to(tl.int32)
+        parts = _parts(span, total, T)
+        split = tl.where(parts > 1, tiles, 0)
+        before = tl.where(span == own_span, other < request, span > own_span).to(tl.int32)
         all_parts += tl.sum(split * parts)
         all_split += tl.sum(split)
         all_whole += tl.sum(tiles - split)
-        parts_before += tl.sum(split * parts * earlier)
-        split_before += tl.sum(split * earlier)
-        whole_before += tl.sum((tiles - split) * earlier)
+        parts_before += tl.sum(split * parts * before)
+        split_before += tl.sum(split * before)
+        whole_before += tl.sum((tiles - split) * before)
     if request == 0:
         tl.store(table, all_parts + all_whole)
         tl.store(table + 1, all_split)
 
-    own_tiles, own_span = _measure(lengths, request, requests, R, T)
-    own_parts = _parts(own_span, share)
     first = tl.where(own_parts > 1, parts_before, all_parts + whole_before)
     query_starts, seq_lens = lengths
     first_token = tl.load(query_starts + request)
@@ -155,9 +156,10 @@ def _measure(lengths, request, requests, R: tl.constexpr, T: tl.constexpr):
 
 
 @triton.jit
-def _parts(span, share):
-    """To the nearest, so a split tile has at least 1.5 shares, and at most 4/3 parts a share."""
-    return tl.maximum((2 * span + share) // (2 * share), 1)
+def _parts(span, total, T: tl.constexpr):
+    """A tile's share of the device, rounded down: a second wave costs more than idle room does."""
+    share = tl.minimum(span.to(tl.int64) * T.target // total, span // T.least_span)
+    return tl.maximum(share, 1).to(tl.int32)
 
 
 @triton.jit
@@ -166,7 +168,8 @@ def _key_range(first_row, query_len, seq_len, part, parts, R: tl.constexpr, T: t
     context = seq_len - query_len
     start = first_visible(tl.maximum(context + first_row // R.group, 0), R.window, R.chunked)
     end = tl.minimum(context + (first_row + T.rows - 1) // R.group + 1, seq_len)
-    blocks = tl.cdiv(tl.maximum(end - start, 0), T.keys).to(tl.int64)
+    end = tl.maximum(end, start)
+    blocks = tl.cdiv(end - start, T.keys).to(tl.int64)
     low = start + (blocks * part // parts).to(tl.int32) * T.keys
     return low, tl.minimum(start + (blocks * (part + 1) // parts).to(tl.int32) * T.keys, end)
 

@@ -1,11 +1,19 @@
 """Tile sizes and scratch memory. The plugin's report reads this, so it imports no kernel."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from attnreg import AttentionSpec, Config
 
 LEAST_DOT = 16
 """The smallest side of a matrix product in Triton."""
+STAGES = 3
+"""The depth of the inner loop's pipeline."""
+
+_SHARED_KIB = {80: 163, 90: 227, 100: 227, 103: 227}
+_LEAST_SHARED_KIB = 99
+# What a multiprocessor must have in flight for the device to reach its memory's bandwidth.
+_BYTES_IN_FLIGHT = 128 * 1024
 
 
 @dataclass(frozen=True)
@@ -15,62 +23,112 @@ class Tiling:
     Attributes:
         rows: Query rows a tile. A row is one token's one head; a tile's rows share a KV head.
         keys: Keys a step of the inner loop.
-        target: How many items a KV head it takes to fill the device.
-        least_span: No tile is split into parts with fewer keys than about this.
-        registers: A cap on each thread's registers, to fit more programs on a multiprocessor.
+        target: How many items a KV head fill the device. There are never more parts than this.
+        least_span: No part has fewer keys than about this.
     """
 
     rows: int
     keys: int
     warps: int
-    stages: int
     target: int
     least_span: int
-    registers: int | None = None
-
-    @property
-    def max_parts(self) -> int:
-        """A bound on the items that belong to split tiles: see `schedule._parts`."""
-        return self.target * 4 // 3 + 1
 
     def partial_floats(self, spec: AttentionSpec) -> int:
         """Room for each part's output and log-sum."""
-        return self.max_parts * spec.cache_heads * self.rows * (spec.value_dim + 1)
+        return self.target * spec.cache_heads * self.rows * (spec.value_dim + 1)
 
 
-def tilings(config: Config, spec: AttentionSpec) -> tuple[Tiling, Tiling]:
-    """The narrow tiling, for decodes, which memory bounds; and the wide one, for prefills."""
+class Tilings(NamedTuple):
+    """One tiling for each kind of work.
+
+    Attributes:
+        decode: For decode steps, which memory bounds: few programs, each with deep loads.
+        short: For the decodes of a mixed step. Most of that grid is idle, so programs are light.
+        long: For prefills, which arithmetic bounds.
+        longest: In place of `long`, for steps so large that taller tiles still fill the device.
+    """
+
+    decode: Tiling
+    short: Tiling
+    long: Tiling
+    longest: Tiling
+
+
+def tilings(config: Config, spec: AttentionSpec) -> Tilings:
     decode_rows = ceil_power_of_2(config.query_len * spec.num_heads // spec.cache_heads)
+    decode_rows = min(max(decode_rows, LEAST_DOT), 64)
     if config.device.platform == "cpu":
         # The interpreter pays by the operation. Small spans make short requests split too.
-        narrow = Tiling(min(max(decode_rows, LEAST_DOT), 64), 32, 4, 1, target=4, least_span=32)
-        return narrow, Tiling(64, 32, 4, 1, target=4, least_span=32)
+        short, long = (Tiling(rows, 32, 4, target=4, least_span=32) for rows in (decode_rows, 64))
+        return Tilings(short, short, long, long)
 
-    item_bytes = 4 if config.dtype == "float32" else 2
-    width = ceil_power_of_2(spec.value_dim)
-    # How much more shared memory a row takes than at head size 128 on a data-centre GPU.
-    squeeze = max(1, width * item_bytes // 256)
-    if config.device.capability not in (80, 90, 100, 103):
-        squeeze *= 2
-    most_rows = max(LEAST_DOT, min(128, 256 // squeeze))
-    keys = max(LEAST_DOT, min(64, 128 // squeeze))
-    stages = 3 if squeeze == 1 else 2
-
-    def items_for(programs_per_sm: int) -> int:
-        return max(1, config.device.sm_count * programs_per_sm // spec.cache_heads)
-
-    def warps_for(rows: int) -> int:
-        return 8 if rows * width > 64 * 128 else 4
-
-    rows = min(max(decode_rows, LEAST_DOT), 64, most_rows)
-    narrow = Tiling(rows, keys, warps_for(rows), stages, items_for(4), least_span=keys)
-    wide = Tiling(most_rows, keys, warps_for(most_rows), stages, items_for(1), least_span=512)
-    return narrow, wide
+    fit = _Fit(config, spec)
+    long = fit.for_arithmetic(128)
+    # Measured on Hopper alone, where four warp groups hide each other's softmax.
+    is_worth_it = config.device.capability == 90 and (long.rows, fit.width) == (128, 128)
+    return Tilings(
+        fit.for_memory(decode_rows, most_keys=128),
+        fit.for_memory(decode_rows, most_keys=32),
+        long,
+        fit.for_arithmetic(256) if is_worth_it else long,
+    )
 
 
 def workspace_bytes(config: Config, spec: AttentionSpec) -> int:
-    """The two tilings run in turn, so they share their scratch memory."""
+    """The tilings run in turn, so they share their scratch memory."""
     return 4 * max(tiling.partial_floats(spec) for tiling in tilings(config, spec))
+
+
+def fits(config: Config, spec: AttentionSpec) -> bool:
+    """Whether even the smallest tiles fit the GPU's shared memory."""
+    fit = _Fit(config, spec)
+    return fit.shared(LEAST_DOT, LEAST_DOT) <= fit.room
+
+
+class _Fit:
+    """Cuts tiles down to one GPU's shared memory and registers."""
+
+    def __init__(self, config: Config, spec: AttentionSpec) -> None:
+        self._device, self._heads = config.device, spec.cache_heads
+        self._is_exact = config.dtype == "float32"
+        self.width = max(LEAST_DOT, ceil_power_of_2(spec.value_dim))
+        rope = spec.key_dim - spec.value_dim
+        item_bytes = 4 if self._is_exact else 2
+        self._query_bytes = (self.width + (rope and ceil_power_of_2(rope))) * item_bytes
+        self._key_bytes = self._query_bytes * (1 if spec.latent else 2)
+        self.room = 1024 * _SHARED_KIB.get(config.device.capability, _LEAST_SHARED_KIB)
+
+    def for_memory(self, rows: int, most_keys: int) -> Tiling:
+        rows, keys = self._sides(rows, most_keys)
+        wanted = -(-_BYTES_IN_FLIGHT // ((STAGES - 1) * keys * self._key_bytes))
+        programs = min(wanted, self.room // self.shared(rows, keys), 4)
+        return Tiling(rows, keys, self._warps(rows), self._items(programs), least_span=128)
+
+    def for_arithmetic(self, rows: int) -> Tiling:
+        rows, keys = self._sides(rows, 64)
+        return Tiling(rows, keys, self._warps(rows), self._items(1), least_span=512)
+
+    def _sides(self, rows: int, keys: int) -> tuple[int, int]:
+        # The accumulator must fit in registers, and float32, without tensor cores, takes far more.
+        rows = max(LEAST_DOT, min(rows, (2048 if self._is_exact else 32_768) // self.width))
+        keys = min(keys, 32) if self._is_exact else keys
+        while self.shared(rows, keys) > self.room and max(rows, keys) > LEAST_DOT:
+            rows, keys = (
+                (rows // 2, keys) if rows > 2 * keys or keys == LEAST_DOT else (rows, keys // 2)
+            )
+        return rows, keys
+
+    def shared(self, rows: int, keys: int) -> int:
+        # Asynchronous products read their operands in place, which keeps one more stage alive.
+        in_place = rows >= 64 and self._device.capability // 10 in (9, 10)
+        weights = 0 if in_place and rows >= 128 else rows * keys * 4
+        return rows * self._query_bytes + (STAGES - 1 + in_place) * keys * self._key_bytes + weights
+
+    def _warps(self, rows: int) -> int:
+        return max(4, rows // 16, 8 if rows * self.width > 8192 else 0)
+
+    def _items(self, programs_per_sm: int) -> int:
+        return max(1, self._device.sm_count * programs_per_sm // self._heads)
 
 
 def ceil_power_of_2(number: int) -> int:

@@ -66,6 +66,6 @@ def _copy(
     column = tl.arange(0, BLOCK)[None, :]
     mask = wanted[:, None] & (column < WIDTH)
     rows = tl.load(source[:, None] + column, mask=mask)
-    if LIMIT:
+    if LIMIT > 0:
         rows = tl.clamp(tl.div_rn(rows.to(tl.float32), scale), -LIMIT, LIMIT)
     tl.store(target[:, None] + column, rows.to(target.dtype.element_ty), mask=mask)

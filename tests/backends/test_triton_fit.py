@@ -1,0 +1,22 @@
+"""The kernels compile for other GPUs and fit their shared memory. Nothing is run."""
+
+import pytest
+
+from attnreg import Latent
+from tests.backends.triton_cases import heads
+
+pytest.importorskip("triton")
+from tests.support.cross_compile import compile_kernels
+
+
+@pytest.mark.parametrize(
+    ("device", "shared_kib", "spec", "kv_dtype"),
+    [
+        ("rtx4090", 99, heads(8, 1, 256, soft_cap=30.0), "e5m2"),
+        ("b200", 227, heads(16, 16, 192, latent=Latent(512, 64)), "auto"),
+    ],
+)
+def test_the_largest_heads_fit(device, shared_kib, spec, kv_dtype):
+    kernels = compile_kernels(spec, device, kv_dtype=kv_dtype)
+    assert {"attend", "merge"} <= {kernel.name for kernel in kernels}
+    assert max(kernel.metadata.shared for kernel in kernels) <= shared_kib * 1024
