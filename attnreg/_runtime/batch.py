@@ -66,27 +66,26 @@ class Lengths:
         requests = len(query)
         if requests > config.max_seqs:
             raise StepError(f"query_lens has {requests} requests; max_seqs is {config.max_seqs}")
-        query_starts = np.zeros(requests + 1, np.int64)
         if not requests:
-            return cls(query, query, query_starts, query, 0, 0, is_decode=True)
+            return cls(query, query, np.zeros(1, np.int64), query, 0, 0, is_decode=True)
 
         shortest_query, longest_query = _bounds("query_lens", query, 1, config.max_seq_len)
-        least_computed, _ = _bounds("computed_lens", computed, 0, config.max_seq_len)
-        total = computed + query
-        longest = int(total[total.argmax()])
+        least_computed, most_computed = _bounds("computed_lens", computed, 0, config.max_seq_len)
+        total, is_uniform = computed + query, shortest_query == longest_query
+        longest = most_computed + longest_query if is_uniform else total.item(total.argmax())
         if longest > config.max_seq_len:
             raise StepError(
                 f"computed_lens + query_lens is {longest} for request {total.argmax()}; "
                 f"max_seq_len is {config.max_seq_len}"
             )
-        np.add.accumulate(query, out=query_starts[1:])
-        tokens = int(query_starts[-1])
+        query_starts = starts_of(query)
+        tokens = query_starts.item(-1)
         if tokens > config.step_tokens:
             raise StepError(f"query_lens add up to {tokens}; max_tokens is {config.step_tokens}")
         positions = computed
         if longest_query > 1:
             positions = np.arange(tokens) + (computed - query_starts[:-1]).repeat(query)
-        is_decode = least_computed > 0 and shortest_query == longest_query == config.query_len
+        is_decode = is_uniform and least_computed > 0 and longest_query == config.query_len
         return cls(query, total, query_starts, positions, longest_query, longest, is_decode)
 
     def by_token(self, by_request: IntArray) -> IntArray:
@@ -94,14 +93,16 @@ class Lengths:
         return by_request.repeat(self.query) if self.longest_query > 1 else by_request
 
 
+def starts_of(counts: IntArray) -> IntArray:
+    """Where each run starts when runs of these lengths are laid end to end, and then the end."""
+    starts = np.zeros(len(counts) + 1, np.int64)
+    np.add.accumulate(counts, out=starts[1:])
+    return starts
+
+
 def host_ints(field: str, values: object, requests: int | None = None) -> IntArray:
     """A new int64 array of one value a request."""
-    if isinstance(values, torch.Tensor) and not values.is_cpu:
-        raise StepError(f"{field} must be on the host: reading it from {values.device} would stall")
-    try:
-        array = np.asarray(values)
-    except (TypeError, ValueError) as error:
-        raise StepError(f"{field} must be a flat list of integers: {error}") from None
+    array = values if isinstance(values, np.ndarray) else _as_array(field, values)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise StepError(
             f"{field} must be a flat list of integers, not {array.dtype} of shape {array.shape}"
@@ -109,6 +110,15 @@ def host_ints(field: str, values: object, requests: int | None = None) -> IntArr
     if requests is not None and len(array) != requests:
         raise StepError(f"{field} has {len(array)} entries for {requests} requests")
     return array.astype(np.int64)
+
+
+def _as_array(field: str, values: object) -> npt.NDArray[Any]:
+    if isinstance(values, torch.Tensor) and not values.is_cpu:
+        raise StepError(f"{field} must be on the host: reading it from {values.device} would stall")
+    try:
+        return np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise StepError(f"{field} must be a flat list of integers: {error}") from None
 
 
 def check_state_slots(slots: HostInts | None, requests: int, num_slots: int) -> IntArray:
@@ -124,7 +134,7 @@ def check_state_slots(slots: HostInts | None, requests: int, num_slots: int) -> 
 
 def _bounds(field: str, values: IntArray, least: int, most: int) -> tuple[int, int]:
     # On arrays this small, argmin and argmax take a fifth of the time of min and max.
-    low, high = int(values[values.argmin()]), int(values[values.argmax()])
+    low, high = values.item(values.argmin()), values.item(values.argmax())
     if low < least or high > most:
         request = values.argmin() if low < least else values.argmax()
         raise StepError(f"{field}[{request}] is {values[request]}, outside {least} to {most}")

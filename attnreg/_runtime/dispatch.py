@@ -59,6 +59,9 @@ class Dispatcher:
         self._plan = plan
         self._variants = (None, *plan.config.variants)
         self._mixed_mode = plan.mode.mixed_mode
+        self._decode_routes = {
+            (key.tokens, key.variant): Route(key, key.tokens) for key in self.keys if key.decode
+        }
 
     @property
     def keys(self) -> list[GraphKey]:
@@ -72,7 +75,7 @@ class Dispatcher:
         plan, mode = self._plan, self._mixed_mode
         tokens, decode, veto = demand
         if decode and not veto and (size := _next_size(plan.decode_sizes, tokens)):
-            return Route(GraphKey(GraphMode.FULL, size, True, variant), size)
+            return self._decode_routes[size, variant]
 
         had_full_graph = mode is GraphMode.FULL or (decode and plan.decode_sizes)
         reason = f"kept out of full graphs: {veto}" if veto and had_full_graph else None

@@ -1,5 +1,6 @@
 """Checking a batch's page table, and finding each new token's slot."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,7 +10,7 @@ import numpy.typing as npt
 import torch
 
 from attnreg._errors import StepError
-from attnreg._runtime.batch import IntArray, Lengths, host_ints
+from attnreg._runtime.batch import IntArray, Lengths, host_ints, starts_of
 from attnreg._specs.layers import AttentionSpec
 
 Mask: TypeAlias = npt.NDArray[np.bool_]
@@ -53,16 +54,18 @@ class PageReader:
     device: torch.device
 
     def read(self, table: object, lengths: Lengths) -> Pages:
+        if not lengths.longest:
+            return Pages(lengths.total, lengths.query_starts, lengths.total, self.scratch)
         counts = (lengths.total + (self.page_size - 1)) // self.page_size
-        starts = np.zeros(len(counts) + 1, np.int64)
-        if not len(counts):
-            return Pages(counts, starts, counts, self.scratch)
-        np.add.accumulate(counts, out=starts[1:])
+        starts, width = starts_of(counts), -(-lengths.longest // self.page_size)
         index, offset = np.divmod(lengths.positions, self.page_size)
         index += lengths.by_token(starts[:-1])
 
-        width = -(-lengths.longest // self.page_size)
-        if isinstance(table, torch.Tensor):
+        ids: IntArray
+        if isinstance(table, np.ndarray):
+            _check_shape(table.shape, table.dtype.kind in "iu", table.dtype, counts, width)
+            ids = _used(table, counts, width).astype(np.int64, copy=False)
+        elif isinstance(table, torch.Tensor):
             places = np.arange(len(counts) * width).reshape(-1, width)
             ids = _used(places, counts, width)
             masked = self._mask(table, counts, width)
@@ -70,14 +73,10 @@ class PageReader:
             if self.spec.window:
                 _stand_in(ids, starts, self._outside_window(starts, lengths))
             return Pages(ids, starts, slots, places.size, device_table=masked)
-
-        if isinstance(table, np.ndarray):
-            _check_shape(table.shape, table.dtype.kind in "iu", table.dtype, counts, width)
-            ids = _used(table, counts, width).astype(np.int64, copy=False)
         else:
             ids = _flatten(table, counts)
         # Seen as unsigned, a negative id is a huge one.
-        all_valid = 0 <= ids[ids.view(np.uint64).argmax()] < self.num_pages
+        all_valid = 0 <= ids.item(ids.view(np.uint64).argmax()) < self.num_pages
         freed = None if all_valid else self._freed(ids, starts, lengths)
         written = ids[index]
         slots = written * self.page_size + offset
@@ -123,7 +122,7 @@ class PageReader:
     def _is_shared(self, ids: IntArray, written: IntArray, slots: IntArray) -> bool:
         is_written = np.zeros(self.num_pages, bool)
         is_written[written] = True
-        if np.count_nonzero(is_written.take(ids)) == len(set(written.tolist())):
+        if np.count_nonzero(is_written.take(ids)) == np.count_nonzero(is_written):
             return False
         ordered = np.sort(slots)
         if (repeats := ordered[1:][ordered[1:] == ordered[:-1]]).size:
@@ -143,7 +142,14 @@ def _stand_in(ids: IntArray, starts: IntArray, unseen: Mask) -> None:
 
 
 def _used(table: IntArray, counts: IntArray, width: int) -> IntArray:
-    return table[:, :width][np.arange(width, dtype=np.int32) < counts.astype(np.int32)[:, None]]
+    """The first `counts` entries of each row, end to end."""
+    return table[:, :width][_prefix_masks(width)[counts]]
+
+
+@functools.lru_cache(maxsize=64)
+def _prefix_masks(width: int) -> Mask:
+    """Row `n` is true in its first `n` places. All rows are windows on one short array."""
+    return np.lib.stride_tricks.sliding_window_view(np.arange(2 * width) < width, width)[::-1]
 
 
 def _flatten(rows: object, counts: IntArray) -> IntArray:

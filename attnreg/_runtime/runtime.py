@@ -19,7 +19,7 @@ from attnreg._runtime.drivers import driver_for
 from attnreg._runtime.drivers.base import Driver
 from attnreg._runtime.forward import ForwardPass, Layers, running
 from attnreg._runtime.lane import LoadedLane, build_lanes
-from attnreg._runtime.padding import pad
+from attnreg._runtime.padding import Padder
 from attnreg._runtime.pages import Pages
 from attnreg._runtime.ranks import DataParallel, check_plans_agree
 from attnreg._runtime.staging import Stage, Staged
@@ -91,6 +91,7 @@ class Runtime:
         self._capacity = [check_cache(cache, plan, group, device) for group in plan.groups]
         self._checker = BatchChecker(plan, self._capacity, device)
         self._dispatcher = Dispatcher(plan)
+        self._padder = Padder(plan.config, self.keys)
         self._layers = Layers(plan, cache, mixers or {}, device)
         with self.driver.on_device(), torch.inference_mode(False):
             self._stages = [Stage(plan, group, self.driver) for group in plan.groups]
@@ -186,7 +187,7 @@ class Runtime:
             del self._stages, self._lanes, self._layers, self._loaded
 
     def _pack(self, checked: CheckedBatch, route: Route, variant: str | None) -> PreparedStep:
-        frame = pad(checked.lengths, route, checked.decode, self.plan.config)
+        frame = self._padder.pad(checked.lengths, route, checked.decode)
         staged = []
         for index, place in enumerate(checked.places):
             stage, lane = self._stages[index], self._lanes[index][frame.shape.decode]

@@ -11,7 +11,7 @@ import torch
 
 from attnreg._errors import ConfigError
 from attnreg._resolver.plan import Group, Plan
-from attnreg._runtime.batch import IntArray
+from attnreg._runtime.batch import IntArray, starts_of
 from attnreg._runtime.drivers.base import Driver
 from attnreg._runtime.padding import Frame
 from attnreg._runtime.pages import Pages
@@ -83,21 +83,21 @@ class Stage:
         ids, starts = pages.ids, pages.starts
         if split > 1:
             ids, starts = _split(pages, -(-frame.lengths.total // kernel_page), split)
-        requests, tokens = len(starts) - 1, len(pages.slots)
-        padding_ends = np.zeros_like(frame.padding)
-        if padding is Padding.QUERY and len(padding_ends):
-            np.add.accumulate(-(-frame.padding // kernel_page), out=padding_ends)
-        layout, staged = self._pack(frame, padding, len(ids) + sum(padding_ends[-1:].tolist()))
+        real, padding_starts = len(starts) - 1, None
+        if frame.shape.requests > real:
+            padding_starts = starts_of(-(-_kv_lens(frame.padding(), padding) // kernel_page))
+        extra = 0 if padding_starts is None else padding_starts.item(-1)
+        layout, staged = self._pack(frame, padding, max(1, len(ids) + extra))
 
-        page_starts, all_ids = staged.step.host.page_starts, staged.packed[layout.pages]
-        slots = staged.packed[layout.slots]
-        page_starts[: requests + 1] = starts
-        all_ids[: len(ids)] = ids
-        slots[:tokens] = pages.slots
-        if len(padding_ends):
-            page_starts[requests + 1 :] = padding_ends + len(ids)
-            all_ids[len(ids) :] = pages.scratch * split
-            slots[tokens:] = pages.scratch * self._page_size
+        packed, page_starts = staged.packed, staged.step.host.page_starts
+        slots_end, ids_end = layout.slots.start + len(pages.slots), layout.pages.start + len(ids)
+        page_starts[: real + 1] = starts
+        packed[layout.slots.start : slots_end] = pages.slots
+        packed[layout.pages.start : ids_end] = ids
+        if padding_starts is not None:
+            page_starts[real:] = padding_starts + len(ids)
+            packed[slots_end : layout.slots.stop] = pages.scratch * self._page_size
+            packed[ids_end:] = pages.scratch * split
         staged.device_table, staged.split = pages.device_table, split
         return staged
 
@@ -128,13 +128,13 @@ class Stage:
             packed[layout.state_slots],
         )
         packed[:tokens] = lengths.positions
-        packed[layout.counts] = requests, tokens
+        packed[layout.counts.start], packed[layout.counts.start + 1] = requests, tokens
         host.query_starts[: requests + 1] = lengths.query_starts
         host.seq_lens[:requests] = lengths.total
-        if len(frame.padding):
-            host.query_starts[requests + 1 :] = np.add.accumulate(frame.padding) + tokens
-            if padding is Padding.QUERY:
-                host.seq_lens[requests:] = frame.padding
+        if shape.requests > requests:
+            queries = frame.padding()
+            host.query_starts[requests:] = starts_of(queries) + tokens
+            host.seq_lens[requests:] = _kv_lens(queries, padding)
         step = Step(shape, requests, tokens, host, self._tensors(shape, layout))
         return layout, Staged(step, packed)
 
@@ -157,9 +157,13 @@ class Stage:
         return tensors
 
 
+def _kv_lens(queries: IntArray, padding: Padding) -> IntArray:
+    return queries if padding is Padding.QUERY else queries * 0
+
+
 def _split(pages: Pages, counts: IntArray, split: int) -> tuple[IntArray, IntArray]:
     """The engine's pages as `counts` kernel pages a request, with their starts."""
-    starts = np.concatenate(([0], counts.cumsum()))
+    starts = starts_of(counts)
     index = np.arange(starts[-1]) + (pages.starts[:-1] * split - starts[:-1]).repeat(counts)
     return pages.ids[index // split] * split + index % split, starts
 

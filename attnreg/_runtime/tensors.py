@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from attnreg._errors import ConfigError, StepError
 from attnreg._runtime.drivers.base import Driver
-from attnreg._runtime.upload import Upload
+from attnreg._runtime.upload import FirstRows, Upload
 
 RESERVED_NAMES = ("positions", "variant")
 
@@ -50,7 +50,9 @@ class Inputs:
         self._uploads: dict[str, Upload] = {}
         with torch.inference_mode(False):
             self._buffers = {
-                name: torch.empty((tokens, *each.shape), dtype=each.dtype, device=driver.device)
+                name: FirstRows(
+                    torch.empty((tokens, *each.shape), dtype=each.dtype, device=driver.device)
+                )
                 for name, each in declared.items()
             }
 
@@ -78,18 +80,18 @@ class Inputs:
 
     def load(self, checked: Mapping[str, torch.Tensor], tokens: int, padded: int) -> None:
         """Queue the copies, and reset the padding, which the model may have written to."""
-        for name, buffer in self._buffers.items():
-            if tokens and checked[name].device == buffer.device:
-                buffer[:tokens].copy_(checked[name])
+        for name, rows in self._buffers.items():
+            if tokens and checked[name].is_cpu == rows.tensor.is_cpu:
+                rows[tokens].copy_(checked[name])
             elif tokens:
                 if name not in self._uploads:
-                    self._uploads[name] = Upload(buffer, self._driver)
+                    self._uploads[name] = Upload(rows.tensor, self._driver)
                 self._uploads[name].send(checked[name].flatten().view(torch.uint8).numpy())
             if padded > tokens:
-                buffer[tokens:padded].fill_(self.declared[name].padding)
+                rows.tensor[tokens:padded].fill_(self.declared[name].padding)
 
     def views(self, tokens: int) -> dict[str, torch.Tensor]:
-        return {name: buffer[:tokens] for name, buffer in self._buffers.items()}
+        return {name: rows.tensor[:tokens] for name, rows in self._buffers.items()}
 
 
 def _from_host(name: str, values: Any, wanted: TokenInput) -> torch.Tensor:
@@ -110,6 +112,7 @@ class Result:
 
     def __init__(self, result: Any, tokens: int) -> None:
         self.leaves, self._structure = tree_flatten(result)
+        self._is_bare = self._structure.is_leaf()
         for leaf in self.leaves:
             if leaf is not None and getattr(leaf, "shape", ())[:1] != (tokens,):
                 found = tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
@@ -120,7 +123,7 @@ class Result:
 
     def first_rows(self, tokens: int) -> Any:
         leaves = [None if leaf is None else leaf[:tokens] for leaf in self.leaves]
-        return leaves[0] if self._structure.is_leaf() else tree_unflatten(leaves, self._structure)
+        return leaves[0] if self._is_bare else tree_unflatten(leaves, self._structure)
 
 
 class Outputs:

@@ -3,7 +3,6 @@
 import itertools
 from typing import Any
 
-import numpy as np
 import numpy.typing as npt
 import torch
 
@@ -11,6 +10,22 @@ from attnreg._runtime.drivers.base import Driver
 
 # How many steps the host may run ahead of the device before it waits.
 DEPTH = 4
+# Sizes are rounded up to this many bytes, so that growing requests reuse the same views.
+_GRAIN = 4096
+
+
+class FirstRows(dict[int, torch.Tensor]):
+    """A tensor's first rows, by their number. Making a view takes as long as queueing a copy."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __missing__(self, rows: int) -> torch.Tensor:
+        if len(self) >= 512:
+            self.clear()
+        with torch.inference_mode(False):
+            view = self[rows] = self.tensor[:rows]
+        return view
 
 
 class Upload:
@@ -20,15 +35,18 @@ class Upload:
     """
 
     def __init__(self, target: torch.Tensor, driver: Driver) -> None:
-        self._target = target.view(-1).view(torch.uint8)
+        self._target = FirstRows(target.view(-1).view(torch.uint8))
         self._driver = driver
-        sources = [driver.host_buffer(len(self._target)) for _ in range(DEPTH)]
-        self._ring = itertools.cycle([(each, each.numpy(), driver.event()) for each in sources])
+        sources = [driver.host_buffer(target.nbytes) for _ in range(DEPTH)]
+        self._ring = itertools.cycle(
+            [(FirstRows(each), each.numpy().data, driver.event()) for each in sources]
+        )
 
     def send(self, values: npt.NDArray[Any]) -> None:
-        """Queue the bytes of a flat, contiguous array."""
-        source, array, copied = next(self._ring)
+        """Queue the bytes of a flat, contiguous array. Stale ones may follow them."""
+        source, memory, copied = next(self._ring)
         size = values.nbytes
         copied.synchronize()
-        array[:size] = values.view(np.uint8)
-        self._driver.upload(self._target[:size], source[:size], copied)
+        memory[:size] = values.data.cast("B")
+        size = -(-size // _GRAIN) * _GRAIN
+        self._driver.upload(self._target[size], source[size], copied)

@@ -72,6 +72,8 @@ def test_a_failed_capture_names_the_graph_and_leaves_the_gpu_usable():
 
     with pytest.raises(attnreg.CaptureError, match="graph of 16 tokens"):
         on_gpu(wrap=wrap)
+    gc.collect()
+    assert torch.randn(4, device="cuda").isfinite().all()
     assert on_gpu().step(WORK[0]).mode == "PIECEWISE"
 
 

@@ -162,7 +162,8 @@ class Engine:
             pages = np.array([row + [-1] * (width - len(row)) for row in pages], np.int32)
             pages = torch.from_numpy(pages).to(self.device) if table == "tensor" else pages
         slots = [self.slots[name] for name in work]
-        x = torch.cat([torch.empty(0, WIDTH, dtype=self.dtype), *rows]).to(self.device)
+        x = torch.cat([torch.empty(0, WIDTH, dtype=self.dtype), *rows])
+        x = x.to(self.device, non_blocking=True)
         histories = [(self.history[name], count) for name, count in work.items()]
         return Batch(list(work.values()), computed, pages, slots, **batch), x, histories
 

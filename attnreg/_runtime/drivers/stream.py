@@ -26,8 +26,11 @@ class StreamDriver(Driver):
         self._graph_type = graph_type
         self._graphs: list[Any] = []
         self._capture_stream = module.Stream(device)
-        self._last_stream = module.current_stream(device)
+        self._last_stream = self._current_stream()
         self._pool: Any = None
+
+    def _current_stream(self) -> Any:
+        return self._module.current_stream(self.device)
 
     def _new_pool(self) -> Any:
         return self._module.graph_pool_handle()
@@ -51,7 +54,7 @@ class StreamDriver(Driver):
         return scope
 
     def start_step(self) -> None:
-        stream = self._module.current_stream(self.device.index)
+        stream = self._current_stream()
         if stream != self._last_stream:
             stream.wait_stream(self._last_stream)
             self._last_stream = stream
