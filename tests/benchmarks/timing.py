@@ -1,0 +1,65 @@
+"""Medians, in microseconds."""
+
+import statistics
+import time
+
+import torch
+
+
+def device_us(work, repeats=15):
+    """Device time of `work`. An untimed run goes first each time, to hide the host's."""
+    times = []
+    for _ in range(repeats):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        work()
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3)
+    return statistics.median(times)
+
+
+def host_us(work, repeats=500):
+    """Host time to queue `work` on an idle device."""
+    return _clocked(work, repeats, warm_up=20, wait=False)
+
+
+def wall_us(work, repeats=30, warm_up=2):
+    """From calling `work` on an idle device until the device has finished it."""
+    return _clocked(work, repeats, warm_up, wait=True)
+
+
+def sustained_us(work, steps=20):
+    """Wall time a step when `work` is called again and again, as in a decode loop."""
+    return wall_us(lambda: [work() for _ in range(steps)], repeats=7, warm_up=1) / steps
+
+
+def _clocked(work, repeats, warm_up, wait):
+    times = []
+    for _ in range(warm_up + repeats):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        if wait:
+            torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(times[warm_up:])
+
+
+def captured(work):
+    """The replay of `work` as a CUDA graph, and what `work` returned in it."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):
+            work()
+    with torch.cuda.graph(graph, stream=stream):
+        result = work()
+    return graph.replay, result
+
+
+def check_close(name, actual, expected, tolerance):
+    error = (actual.float() - expected.float()).norm() / expected.float().norm()
+    if not error <= tolerance:
+        raise AssertionError(f"{name} is wrong: relative error {error:.3g}, above {tolerance:.3g}")
