@@ -11,8 +11,8 @@ INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check
 .PHONY: demo test lint docs
 
 demo: $(VENV)/.installed
-	@$(BIN)/attnreg generate $(MODEL) --chat --max-new-tokens 48 \
-		"What is the capital of France?" "Name three primary colors."
+	@$(BIN)/attnreg generate $(MODEL) --chat --max-new-tokens 64 \
+		"What is the capital of France?" "In one sentence, what is a GPU?"
 
 test: $(VENV)/.installed
 	$(BIN)/pytest --quiet --numprocesses $(WORKERS) --dist worksteal
