@@ -12,6 +12,7 @@ from tests.support.toy import dense_attention
 
 GQA = attnreg.AttentionSpec(num_heads=32, num_kv_heads=8, head_dim=128)
 MAX_SEQ_LEN = 65_536
+LEAST_LAYERS = 32  # as in Llama-3.1-8B: a step's metadata is shared by that many layers
 BYTES_TO_CYCLE = 512 * 2**20
 
 
@@ -33,7 +34,7 @@ class Workload:
         self.table = np.zeros((len(requests), MAX_SEQ_LEN // page_size), np.int32)
         self.table[np.arange(self.table.shape[1]) < self.page_counts[:, None]] = self.pages
         size = self.num_pages * page_size * spec.bytes_per_token("bfloat16")
-        self.copies = min(128, max(16, BYTES_TO_CYCLE // size))
+        self.copies = min(128, max(LEAST_LAYERS, BYTES_TO_CYCLE // size))
 
         plan = self.plan("triton")
         self.cache = attnreg.Cache.allocate(plan, self.num_pages)

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -39,15 +39,18 @@ class CompiledModel:
         self._failures: dict[str | None, str] = {}
         self._choices: dict[tuple[int, str | None], Trace | str] = {}
 
-    def compile(self, dummy_step: DummyStep, keys: Iterable[GraphKey]) -> None:
+    def compile(self, dummy_step: DummyStep, keys: Sequence[GraphKey]) -> None:
         """Trace each variant, and report all graphs that will hold uncompiled code."""
         started, config = time.perf_counter(), self._config
+        on_gpu = config.device.platform == "cuda" and config.step_tokens > 1
+        tuned = {(key.tokens, key.variant) for key in keys if on_gpu}
         for variant in (None, *config.variants):
             traces = self._traces[variant] = []
             # Tracing at the largest size has the compiler choose indices that are wide enough.
             self._trace(dummy_step, config.step_tokens, variant)
-            if traces and traces[0].misfit(1):
-                self._trace(dummy_step, 1, variant)  # for a model that treats one token apart
+            # Some models treat one token apart, and on a GPU code made for it is a tenth faster.
+            if traces and (traces[0].misfit(1) or (1, variant) in tuned):
+                self._trace(dummy_step, 1, variant)
         self._stats.compile_seconds = time.perf_counter() - started
 
         for key in keys:
@@ -64,7 +67,7 @@ class CompiledModel:
             self._choices[tokens, variant] = (
                 traces[misfits.index(None)]
                 if None in misfits
-                else f"not compiled: {misfits[0] if misfits else self._failures.get(variant)}"
+                else f"not compiled: {misfits[-1] if misfits else self._failures.get(variant)}"
             )
         return self._choices[tokens, variant]
 
@@ -83,7 +86,7 @@ class CompiledModel:
             self._failures[variant] = why_untraceable(error)
             self._report(f"not compiled: {self._failures[variant]}", error)
         else:
-            self._traces[variant].append(trace)
+            self._traces[variant].insert(0, trace)
 
     def _compile(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         self._stats.compilations += 1

@@ -23,6 +23,11 @@ def inductor(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[...,
 
     # Whatever the global settings say, graphs are the runner's, and the next piece trusts strides.
     options = {"triton.cudagraphs": False, "keep_output_stride": True}
+    tensors = [each for each in example_inputs if isinstance(each, torch.Tensor)]
+    is_static = all(type(size) is int for tensor in tensors for size in tensor.shape)
+    if is_static and any(tensor.is_cuda for tensor in tensors):
+        # For one token this turns matrix products into reductions that fuse with their neighbours.
+        options["coordinate_descent_tuning"] = True
     compiled: Callable[..., Any] = torch._inductor.compile(module, example_inputs, options)
     return compiled
 

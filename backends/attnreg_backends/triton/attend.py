@@ -7,7 +7,7 @@ import triton.language as tl
 
 from attnreg_backends.triton.launch import await_inputs
 from attnreg_backends.triton.schedule import FIELDS, first_visible
-from attnreg_backends.triton.write import store_rows
+from attnreg_backends.triton.write import load_rows, store_rows
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Stands for the logarithm of zero. Being finite, it keeps a row that sees no key free of NaN.
@@ -49,8 +49,8 @@ def attend(
     token, head = (first_token + row // L.group).to(tl.int64), kv_head * L.group + row % L.group
     query, token_stride, head_stride = queries
     query += token * token_stride + head.to(tl.int64) * head_stride
-    q = _load_queries(query, is_row, L.dim, L.dim_block)
-    q_rope = _load_queries(query + L.dim, is_row, L.rope, L.rope_block) if L.rope else q
+    q = load_rows(query, is_row, L.dim, L.dim_block)
+    q_rope = load_rows(query + L.dim, is_row, L.rope, L.rope_block) if L.rope else q
 
     if NEW_TOKENS and high > context:
         fresh = tl.arange(0, NEW_TOKENS)
@@ -170,13 +170,6 @@ def _shape_scores(scores, scale, position, L: tl.constexpr):
         past = tl.maximum(position, L.temperature_len).to(tl.float32)
         scores *= (tl.log2(past) / tl.log2(tl.full((), L.temperature_len, tl.float32)))[:, None]
     return scores, scale * LOG2_E
-
-
-@triton.jit
-def _load_queries(rows, wanted, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """A tile from pointers to its rows, with zeros past `WIDTH` and in rows not `wanted`."""
-    column = tl.arange(0, BLOCK)[None, :]
-    return tl.load(rows[:, None] + column, mask=wanted[:, None] & (column < WIDTH), other=0.0)
 
 
 @triton.jit

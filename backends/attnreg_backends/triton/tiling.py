@@ -91,6 +91,7 @@ class _Fit:
     def __init__(self, config: Config, spec: AttentionSpec) -> None:
         self._device, self._heads = config.device, spec.cache_heads
         self._is_exact = config.dtype == "float32"
+        self._copies_latent = spec.latent is not None and config.device.capability > 90
         self.width = max(LEAST_DOT, ceil_power_of_2(spec.value_dim))
         rope = spec.key_dim - spec.value_dim
         item_bytes = 4 if self._is_exact else 2
@@ -121,8 +122,10 @@ class _Fit:
     def shared(self, rows: int, keys: int) -> int:
         # Asynchronous products read their operands in place, which keeps one more stage alive.
         in_place = rows >= 64 and self._device.capability // 10 in (9, 10)
+        # On SM10x a latent is kept once more, in the layout that values need.
+        buffers = STAGES - 1 + in_place + (in_place and self._copies_latent)
         weights = 0 if in_place and rows >= 128 else rows * keys * 4
-        return rows * self._query_bytes + (STAGES - 1 + in_place) * keys * self._key_bytes + weights
+        return rows * self._query_bytes + buffers * keys * self._key_bytes + weights
 
     def _warps(self, rows: int) -> int:
         return max(4, rows // 16, 8 if rows * self.width > 8192 else 0)

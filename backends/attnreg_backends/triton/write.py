@@ -49,23 +49,31 @@ def store_rows(new, cache, slots, token, head, wanted, L: tl.constexpr):
     source = key + token * key_token_stride + head * key_head_stride
     target = keys + page * L.key_page_stride + offset * L.key_token_stride
     target += head * L.key_head_stride
-    _copy(source, target, wanted, key_scale, L.dim, L.dim_block, L.limit)
+    # Both loads go before either store, which the compiler would not move them past.
+    first = load_rows(source, wanted, L.dim, L.dim_block)
     if L.rope:
-        _copy(source + L.dim, target + L.dim, wanted, key_scale, L.rope, L.rope_block, L.limit)
+        rope = load_rows(source + L.dim, wanted, L.rope, L.rope_block)
+        _store(target + L.dim, rope, wanted, key_scale, L.rope, L.limit)
     else:
         source = value + token * value_token_stride + head * value_head_stride
-        target = values + page * L.value_page_stride + offset * L.value_token_stride
-        target += head * L.value_head_stride
-        _copy(source, target, wanted, value_scale, L.dim, L.dim_block, L.limit)
+        second = load_rows(source, wanted, L.dim, L.dim_block)
+        place = page * L.value_page_stride + offset * L.value_token_stride
+        place += head * L.value_head_stride
+        _store(values + place, second, wanted, value_scale, L.dim, L.limit)
+    _store(target, first, wanted, key_scale, L.dim, L.limit)
 
 
 @triton.jit
-def _copy(
-    source, target, wanted, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr, LIMIT: tl.constexpr
-):
+def load_rows(rows, wanted, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """A tile from pointers to its rows, with zeros past `WIDTH` and in rows not `wanted`."""
     column = tl.arange(0, BLOCK)[None, :]
-    mask = wanted[:, None] & (column < WIDTH)
-    rows = tl.load(source[:, None] + column, mask=mask)
+    return tl.load(rows[:, None] + column, mask=wanted[:, None] & (column < WIDTH), other=0.0)
+
+
+@triton.jit
+def _store(rows, tile, wanted, scale, WIDTH: tl.constexpr, LIMIT: tl.constexpr):
     if LIMIT > 0:
-        rows = tl.clamp(tl.div_rn(rows.to(tl.float32), scale), -LIMIT, LIMIT)
-    tl.store(target[:, None] + column, rows.to(target.dtype.element_ty), mask=mask)
+        tile = tl.clamp(tl.div_rn(tile.to(tl.float32), scale), -LIMIT, LIMIT)
+    column = tl.arange(0, tile.shape[1])[None, :]
+    mask = wanted[:, None] & (column < WIDTH)
+    tl.store(rows[:, None] + column, tile.to(rows.dtype.element_ty), mask=mask)
