@@ -15,7 +15,7 @@ demo: $(VENV)/.installed
 		"What is the capital of France?" "In one sentence, what is a GPU?"
 
 test: $(VENV)/.installed
-	$(BIN)/pytest --quiet --numprocesses $(WORKERS) --dist worksteal
+	$(BIN)/pytest --quiet -rfE --numprocesses $(WORKERS) --dist worksteal
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check
