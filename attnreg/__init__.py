@@ -20,7 +20,7 @@ from attnreg._errors import (
 )
 from attnreg._registry.hooks import hookimpl
 from attnreg._registry.registry import Registry
-from attnreg._resolver.plan import NoBackendError, Plan
+from attnreg._resolver.plan import Downgrade, Group, NoBackendError, Plan
 from attnreg._resolver.resolve import resolve
 from attnreg._specs.config import Config
 from attnreg._specs.device import Device
@@ -70,6 +70,9 @@ else:
         globals()[name] = getattr(importlib.import_module("attnreg._runtime"), name)
         return globals()[name]
 
+    def __dir__() -> list[str]:
+        return [*__all__, "hf", "kit"]
+
 
 __all__ = [
     "AttentionBackend",
@@ -87,10 +90,12 @@ __all__ = [
     "Config",
     "ConfigError",
     "Device",
+    "Downgrade",
     "Driver",
     "GraphKey",
     "GraphMode",
     "GraphSupport",
+    "Group",
     "HostReadError",
     "KVCache",
     "Latent",

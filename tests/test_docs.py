@@ -49,7 +49,7 @@ def test_the_command_reference_has_every_command_and_flag_and_no_other():
     page, commands = read("docs/cli.md"), typer.main.get_command(app).commands
     assert re.findall(r"^## `(\w+)", page, re.MULTILINE) == list(commands)
     options = {name for each in commands.values() for option in each.params for name in option.opts}
-    flags = {name for name in options if name.startswith("--")} | {"--help"}
+    flags = {name for name in options if name.startswith("--")} | {"--help", "--version"}
     assert {f"--{name}" for name in re.findall(r"--(?:no-)?([a-z][a-z-]+)", page)} == flags
 
 

@@ -1,8 +1,11 @@
 """The `attnreg` command."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -20,7 +23,17 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.callback()(lambda: None)
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if show_version:
+        print(version("attnreg"))
+        raise typer.Exit
+
+
 app.command()(backends)
 app.command()(explain)
 app.command()(generate)
@@ -30,6 +43,8 @@ app.command()(matrix)
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command. A refusal exits with status 2 and its cause."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: note("warning", str(message))

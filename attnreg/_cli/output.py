@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+import os
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.table import Table
@@ -34,6 +35,15 @@ def note(label: str, message: str) -> None:
     Console(stderr=True, soft_wrap=True).print(line)
 
 
-def quietly() -> AbstractContextManager[object]:
-    """A scope for the work, in which whatever libraries and plugins print cannot spoil a result."""
-    return contextlib.redirect_stdout(sys.stderr)
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A scope for the work, in which nothing that is printed, natively too, can spoil a result."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -88,3 +88,9 @@ class Registry:
 def _load_order(entry: EntryPoint) -> tuple[bool, str, str]:
     """Our own first, so that installing a plugin never changes what a known name means."""
     return (entry.dist is None or entry.dist.name != PROJECT, entry.name, entry.value)
+
+
+def registry_or_installed(registry: Registry | None) -> Registry:
+    if not isinstance(registry, Registry | None):
+        raise PluginError(f"registry must be an attnreg.Registry, not {registry!r}")
+    return Registry.discover() if registry is None else registry

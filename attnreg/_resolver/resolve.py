@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from attnreg._errors import AttnregWarning, ConfigError, PlanError
-from attnreg._registry.registry import Registry
+from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.candidates import Candidates, Survey
 from attnreg._resolver.downgrades import ModeLimits
 from attnreg._resolver.explain import explain_group
@@ -35,7 +35,7 @@ def resolve(
     config = Config() if config is None else config
     if not isinstance(config, Config):
         raise ConfigError(f"config must be an attnreg.Config, not {config!r}")
-    plan = make_plan(layers, config, Registry.discover() if registry is None else registry)
+    plan = make_plan(layers, config, registry_or_installed(registry))
     for downgrade in plan.downgrades:
         message = f"{config.mode} was downgraded to {plan.mode}: {downgrade}"
         warnings.warn(message, AttnregWarning, stacklevel=2)

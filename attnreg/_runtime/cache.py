@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from attnreg._errors import ConfigError
+from attnreg._errors import ConfigError, describe
 from attnreg._resolver.plan import Group, Plan
 from attnreg._specs.layers import AttentionSpec, StateSpec
 from attnreg._specs.report import CacheLayout
@@ -41,20 +41,19 @@ class KVCache:
         check_positive("key_scale", self.key_scale)
         check_positive("value_scale", self.value_scale)
 
-    def with_page_size(self, page_size: int) -> Self:
-        """The same memory in smaller pages."""
-        if page_size == self.keys.shape[1]:
-            return self
-        try:
-            keys, values = (
-                each.view(-1, page_size, *each.shape[2:]) for each in (self.keys, self.values)
-            )
-        except RuntimeError:
-            raise ConfigError(
-                f"a cache with strides {self.keys.stride()} cannot be split into kernel pages of "
-                f"{page_size}: its tokens must be evenly spaced across pages"
-            ) from None
-        return replace(self, keys=keys, values=values)
+
+def split_pages(kv: KVCache, page_size: int) -> KVCache:
+    """The same memory in smaller pages."""
+    if page_size == kv.keys.shape[1]:
+        return kv
+    try:
+        keys, values = (each.view(-1, page_size, *each.shape[2:]) for each in (kv.keys, kv.values))
+    except RuntimeError:
+        raise ConfigError(
+            f"a cache with strides {kv.keys.stride()} cannot be split into kernel pages of "
+            f"{page_size}: its tokens must be evenly spaced across pages"
+        ) from None
+    return replace(kv, keys=keys, values=values)
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,14 @@ class Cache:
         device = device or config.device.platform
 
         def zeros(shape: Sequence[int], dtype: str) -> torch.Tensor:
-            with torch.inference_mode(False):
-                return torch.zeros(shape, dtype=torch_dtype(dtype), device=device)
+            try:
+                with torch.inference_mode(False):
+                    return torch.zeros(shape, dtype=torch_dtype(dtype), device=device)
+            except RuntimeError as error:
+                size = num_pages * plan.bytes_per_page + num_slots * plan.bytes_per_slot
+                raise ConfigError(
+                    f"cannot allocate a cache of {size / 2**30:,.1f} GiB: {describe(error)}"
+                ) from error
 
         kv, state = {}, {}
         for group in plan.groups:
@@ -114,6 +119,8 @@ class Cache:
 
 def check_cache(cache: Cache, plan: Plan, group: Group, device: torch.device) -> int:
     """Check a group's memory against the plan. Returns the pages or slots that are the engine's."""
+    if not isinstance(cache, Cache):
+        raise ConfigError(f"cache must be an attnreg.Cache, not {type(cache).__name__}")
     is_state = isinstance(group.spec, StateSpec)
     name, by_layer = ("cache.state", cache.state) if is_state else ("cache.kv", cache.kv)
     sizes = set()
@@ -133,9 +140,21 @@ def check_cache(cache: Cache, plan: Plan, group: Group, device: torch.device) ->
             f"the tensors of {group} in {name} must have one length, above the {scratch} "
             f"scratch entries; they have {sorted(sizes)}"
         )
+    _check_apart(cache, group)
     if not is_state:
         check_count("the cache's number of token slots", min(sizes) * plan.page_size)
     return min(sizes) - scratch
+
+
+def _check_apart(cache: Cache, group: Group) -> None:
+    """A group's layers share their page ids, so they cannot share memory. Two groups can."""
+    owners: dict[int, int] = {}
+    for layer in group.layers:
+        is_state = isinstance(group.spec, StateSpec)
+        tensors = cache.state[layer] if is_state else (cache.kv[layer].keys, cache.kv[layer].values)
+        for tensor in tensors:
+            if (owner := owners.setdefault(tensor.data_ptr(), layer)) != layer:
+                raise ConfigError(f"layers {owner} and {layer} have the same memory in the cache")
 
 
 def _check_state(

@@ -11,7 +11,7 @@ from attnreg._registry.plugin import Plugin
 from attnreg._registry.registry import Registry
 from attnreg._resolver.plan import Group, Offer, Plan
 from attnreg._runtime.backend import AttentionCall, Backend, BackendContext, StateCall
-from attnreg._runtime.cache import Cache
+from attnreg._runtime.cache import Cache, split_pages
 from attnreg._runtime.dispatch import GraphKey
 from attnreg._runtime.drivers.base import Driver
 from attnreg._runtime.step import Step
@@ -34,7 +34,7 @@ class Lane:
         self._name = f"{plugin.name} on {group}"
         self.page_size, self.padding = context.page_size, padding
         layers = () if isinstance(group.spec, StateSpec) else group.layers
-        self.kv = {layer: cache.kv[layer].with_page_size(self.page_size) for layer in layers}
+        self.kv = {layer: split_pages(cache.kv[layer], self.page_size) for layer in layers}
         self._graph_metadata: dict[GraphKey | None, Any] = {}
         try:
             self.backend: Backend[Any, Any] = plugin.build(context)

@@ -63,6 +63,7 @@ def eagerly(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R
 
     It runs between piecewise graphs, and must be named in `Config.uncapturable`. Pass it every
     tensor that changes from step to step. Its results must keep their shapes at each size.
+    Graphs see copies of them, so do not rely on a result being a view of an argument.
     """
     result: R
     if not torch.compiler.is_dynamo_compiling():

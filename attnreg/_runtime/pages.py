@@ -80,7 +80,8 @@ class PageReader:
         freed = None if all_valid else self._freed(ids, starts, lengths)
         written = ids[index]
         slots = written * self.page_size + offset
-        shared = self._is_shared(ids if freed is None else ids[~freed], written, slots)
+        may_share = self._reappears(written, ids if freed is None else ids[~freed])
+        shared = may_share and self._is_shared(ids, starts, lengths, slots)
         if freed is not None:
             _stand_in(ids, starts, freed)
         return Pages(ids, starts, slots, self.scratch, shared)
@@ -119,17 +120,33 @@ class PageReader:
         first_page = starts[:-1] + first_seen // self.page_size
         return np.arange(starts[-1]) < first_page.repeat(np.diff(starts))
 
-    def _is_shared(self, ids: IntArray, written: IntArray, slots: IntArray) -> bool:
+    def _reappears(self, written: IntArray, ids: IntArray) -> bool:
+        """Whether any page that is written has more than one place in the table."""
         is_written = np.zeros(self.num_pages, bool)
         is_written[written] = True
-        if np.count_nonzero(is_written.take(ids)) == np.count_nonzero(is_written):
-            return False
-        ordered = np.sort(slots)
-        if (repeats := ordered[1:][ordered[1:] == ordered[:-1]]).size:
+        return bool(np.count_nonzero(is_written.take(ids)) != np.count_nonzero(is_written))
+
+    def _is_shared(
+        self, ids: IntArray, starts: IntArray, lengths: Lengths, slots: IntArray
+    ) -> bool:
+        """Whether one request reads a page that another writes. Any other repeat is refused."""
+        if (slot := _first_repeat(slots)) is not None:
             raise StepError(
-                f"page_table puts two new tokens in one slot of page {repeats[0] // self.page_size}"
+                f"page_table puts two new tokens in one slot of page {slot // self.page_size}"
             )
-        return True
+        written = slots // self.page_size
+        at_stake = np.isin(ids, written) & ~self._outside_window(starts, lengths)
+        requests = np.arange(len(starts) - 1).repeat(np.diff(starts))
+        if (pair := _first_repeat((requests * self.num_pages + ids)[at_stake])) is not None:
+            request, page = divmod(pair, self.num_pages)
+            raise StepError(f"page_table[{request}] has page {page} twice; has it too few pages?")
+        return _first_repeat(ids[at_stake]) is not None
+
+
+def _first_repeat(values: IntArray) -> int | None:
+    ordered = np.sort(values)
+    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+    return int(repeats[0]) if len(repeats) else None
 
 
 def _stand_in(ids: IntArray, starts: IntArray, unseen: Mask) -> None:

@@ -1,13 +1,14 @@
 """Keeping the ranks of a `torch.distributed` job in step."""
 
+import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from attnreg._errors import ConfigError, PlanError, StepError
+from attnreg._errors import ConfigError, PlanError, StepError, describe
 from attnreg._resolver.plan import Plan
 from attnreg._runtime.dispatch import Demand
 
@@ -15,10 +16,30 @@ from attnreg._runtime.dispatch import Demand
 _LOCAL_KEYS = {"device", "rejected", "reports", "warnings", "downgrades", "workspace_bytes"}
 
 
-def check_plans_agree(plan: Plan, group: dist.ProcessGroup) -> None:
-    """Raise on every rank, naming the difference, unless all would capture the same graphs."""
-    plans: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(plans, dict(_facts("", json.loads(plan.to_json()))), group=group)
+@contextlib.contextmanager
+def starting_together(plan: Plan, groups: Sequence[dist.ProcessGroup]) -> Iterator[None]:
+    """The scope of one rank's set-up. Unless all succeed with equal plans, all raise."""
+    try:
+        yield
+    except Exception as error:
+        for group in groups:
+            _gather(describe(error), group)
+        raise
+    facts = dict(_facts("", json.loads(plan.to_json()))) if groups else {}
+    for plans in [_gather(facts, group) for group in groups]:
+        for rank, outcome in enumerate(plans):
+            if isinstance(outcome, str):
+                raise PlanError(f"rank {rank} could not start: {outcome}")
+        _check_equal(plans)
+
+
+def _gather(value: object, group: dist.ProcessGroup) -> list[Any]:
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def _check_equal(plans: list[dict[str, Any]]) -> None:
     first = plans[0]
     differences = [
         f"{key} is {first.get(key)!r} on rank 0 and {other.get(key)!r} on rank {rank}"

@@ -1,6 +1,7 @@
 """Capture and replay of a model's forward function."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_map_only
 
 from attnreg._errors import CaptureError, ConfigError, HostReadError, StepError, describe
 from attnreg._registry.registry import Registry
@@ -24,7 +26,7 @@ from attnreg._runtime.compile.stitch import PieceCompiler
 from attnreg._runtime.dispatch import GraphKey
 from attnreg._runtime.drivers.base import Driver
 from attnreg._runtime.runtime import PreparedStep, Runtime
-from attnreg._runtime.stats import Stats
+from attnreg._runtime.stats import Stats, count_step
 from attnreg._runtime.tensors import Inputs, Outputs, Result, TokenInput
 from attnreg._runtime.verify import Probe
 from attnreg._specs.modes import GraphMode
@@ -76,7 +78,7 @@ class Runner:
         mixers: Mapping[int, Mixer] | None = None,
         registry: Registry | None = None,
         driver: Driver | None = None,
-        ranks: ProcessGroup | None = None,
+        process_group: ProcessGroup | None = None,
         data_parallel: ProcessGroup | None = None,
         split_ops: SplitOps = (),
         compiler: PieceCompiler | None = None,
@@ -85,8 +87,9 @@ class Runner:
         if (check_split_ops(split_ops) or compiler) and not plan.config.compile:
             raise ConfigError("split_ops and compiler need a plan with compile=True")
         self.plan, self.cache, self.stats = plan, cache, Stats()
-        self._forward = forward
+        self._forward, self._has_peers = forward, data_parallel is not None
         self._compiled: CompiledModel | None = None
+        self._closed = False
         self._graphs: dict[GraphKey, _Captured] = {}
         self._runtime = Runtime(
             plan,
@@ -94,7 +97,7 @@ class Runner:
             mixers=mixers,
             registry=registry,
             driver=driver,
-            ranks=ranks,
+            process_group=process_group,
             data_parallel=data_parallel,
         )
         try:
@@ -124,12 +127,16 @@ class Runner:
             StepError: The batch or an input is not valid, or `strict` is set and no compiled code
                 fits the step. Nothing has been changed.
         """
+        if self._closed:
+            raise StepError("close() has been called")
         if not isinstance(step, PreparedStep):
-            step = self._runtime.prepare(step)
+            # Other ranks must hear of a bad input before they start the step.
+            check = functools.partial(self._inputs.check, inputs) if self._has_peers else None
+            step = self._runtime.prepare(step, check=check)
         if self._compiled:
             return self._run_compiled(step, inputs)
         result = self._execute(step, inputs, self._forward)
-        self.stats.count(step)
+        count_step(self.stats, step)
         return result
 
     def verify(
@@ -147,9 +154,8 @@ class Runner:
         Raises:
             VerificationError: Names the first graph that differs.
         """
-        self._runtime.check_open()
+        keys, config = self._runtime.keys, self.plan.config
         probe = Probe(self._runtime, self.cache, self._inputs.declared, samples or {}, tolerance)
-        keys, config = list(self._graphs), self.plan.config
         if self._compiled and not keys:
             tokens = min(8, config.step_tokens)
             keys = [GraphKey(GraphMode.NONE, tokens, False, v) for v in (None, *config.variants)]
@@ -165,6 +171,7 @@ class Runner:
         self._graphs.clear()
         self._compiled = None
         self._inputs, self._outputs = Inputs({}, 0, self._runtime.driver), Outputs(0)
+        self._closed = True
         self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -184,15 +191,16 @@ class Runner:
         else:
             result = self._execute(step, inputs, self._forward)
             self.stats.reasons[choice] += 1
-        self.stats.count(step)
+        count_step(self.stats, step)
         return result
 
     def _execute(self, step: PreparedStep, inputs: Mapping[str, Any], model: Model) -> Any:
-        self._runtime.check_open()
         self._load(step, self._inputs.check(inputs, step.num_tokens))
         if step.key is None or step.mode is GraphMode.NONE:
             with self._runtime.forward(step):
-                return self._call(model, step).first_rows(step.num_tokens)
+                result = self._call(model, step)
+            # Out of inference mode, so that callers can write to it, as they can to a graph's.
+            return tree_map_only(torch.Tensor, torch.clone, result.first_rows(step.num_tokens))
         captured = self._graphs[step.key]
         if step.mode is GraphMode.FULL:
             captured.program[0]()

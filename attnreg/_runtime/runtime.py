@@ -1,14 +1,14 @@
 """Dispatch and the backends' hooks, for an engine that captures its own graphs."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch.distributed import ProcessGroup
 
-from attnreg._errors import ConfigError, PluginError, StepError
-from attnreg._registry.registry import Registry
+from attnreg._errors import ConfigError, StepError
+from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
 from attnreg._runtime.backend import Mixer
 from attnreg._runtime.batch import Batch
@@ -17,13 +17,13 @@ from attnreg._runtime.checker import BatchChecker, CheckedBatch
 from attnreg._runtime.dispatch import Demand, Dispatcher, GraphKey, Route
 from attnreg._runtime.drivers import driver_for
 from attnreg._runtime.drivers.base import Driver
+from attnreg._runtime.fitness import check_plan
 from attnreg._runtime.forward import ForwardPass, Layers, running
 from attnreg._runtime.lane import LoadedLane, build_lanes
 from attnreg._runtime.padding import Padder
 from attnreg._runtime.pages import Pages
-from attnreg._runtime.ranks import DataParallel, check_plans_agree
+from attnreg._runtime.ranks import DataParallel, starting_together
 from attnreg._runtime.staging import Stage, Staged
-from attnreg._specs.device import Device
 from attnreg._specs.layers import StateSpec
 from attnreg._specs.modes import GraphMode
 
@@ -63,7 +63,7 @@ class Runtime:
         mixers: Each state layer's code, by layer index.
         registry: The one that the plan was resolved with; by default, the installed plugins.
         driver: By default, one for the current device of the plan's platform.
-        ranks: A process group whose plans must agree. All of them must construct a runtime.
+        process_group: Ranks whose plans must agree. All of them must construct a runtime.
         data_parallel: A CPU process group whose ranks have batches of their own and must run
             each step in one mode and at one size. All of them must prepare every step.
     """
@@ -76,51 +76,71 @@ class Runtime:
         mixers: Mapping[int, Mixer] | None = None,
         registry: Registry | None = None,
         driver: Driver | None = None,
-        ranks: ProcessGroup | None = None,
+        process_group: ProcessGroup | None = None,
         data_parallel: ProcessGroup | None = None,
     ) -> None:
-        for group in filter(None, (ranks, data_parallel)):
-            check_plans_agree(plan, group)
-        self._peers = DataParallel(data_parallel) if data_parallel else None
-        registry = Registry.discover() if registry is None else registry
-        _check_machine(plan, registry, driver)
-        _check_mixers(plan, mixers or {})
+        if not isinstance(plan, Plan):
+            raise ConfigError(f"plan must be what attnreg.resolve returns, not {plan!r}")
         self.plan = plan
+        self._loaded: tuple[PreparedStep, list[LoadedLane]] | None = None
+        self._closed = False
+        with starting_together(plan, [each for each in (process_group, data_parallel) if each]):
+            self._peers = DataParallel(data_parallel) if data_parallel else None
+            self._build(cache, mixers or {}, registry_or_installed(registry), driver)
+
+    def _build(
+        self, cache: Cache, mixers: Mapping[int, Mixer], registry: Registry, driver: Driver | None
+    ) -> None:
+        plan = self.plan
+        check_plan(plan, registry, driver)
+        _check_mixers(plan, mixers)
         self.driver = driver or driver_for(plan.config.device.platform, registry)
         device = self.driver.device
         self._capacity = [check_cache(cache, plan, group, device) for group in plan.groups]
         self._checker = BatchChecker(plan, self._capacity, device)
         self._dispatcher = Dispatcher(plan)
         self._padder = Padder(plan.config, self.keys)
-        self._layers = Layers(plan, cache, mixers or {}, device)
+        self._layers = Layers(plan, cache, mixers, device)
         with self.driver.on_device(), torch.inference_mode(False):
             self._stages = [Stage(plan, group, self.driver) for group in plan.groups]
             self._lanes = build_lanes(plan, cache, registry, self.driver)
-        self._loaded: tuple[PreparedStep, list[LoadedLane]] | None = None
-        self._closed = False
 
     @property
     def keys(self) -> list[GraphKey]:
         """Every graph that steps may be dispatched to, in the order to capture them in."""
+        self._check_open()
         return self._dispatcher.keys
 
-    def prepare(self, batch: Batch) -> PreparedStep:
+    def prepare(
+        self, batch: Batch, *, check: Callable[[int], object] | None = None
+    ) -> PreparedStep:
         """Check, dispatch, pad and pack a batch. This changes nothing, so it can run ahead.
+
+        Args:
+            batch: The step's requests.
+            check: A check of the caller's own, given the number of tokens. If it raises, the
+                other data-parallel ranks are told, as they are of a bad batch.
 
         Raises:
             StepError: The batch is not valid.
         """
-        self.check_open()
+        self._check_open()
         try:
             checked = self._checker.check(batch)
-        except StepError:
+            tokens = len(checked.lengths.positions)
+            if check:
+                check(tokens)
+        except Exception:
             if self._peers:
                 self._peers.refuse()
             raise
-        demand = Demand(len(checked.lengths.positions), checked.decode, batch.no_full_graph)
+        demand = Demand(tokens, checked.decode, batch.no_full_graph)
         if self._peers:
             demand = self._peers.agree(demand)
-        return self._pack(checked, self._dispatcher.dispatch(demand, batch.variant), batch.variant)
+        route = self._dispatcher.dispatch(demand, batch.variant)
+        if checked.lengths.is_decode and not checked.decode and self.plan.decode_sizes:
+            route = route._replace(reason="one request reads a page that another writes")
+        return self._pack(checked, route, batch.variant)
 
     def prepare_capture(
         self, key: GraphKey, batch: Batch | None = None, *, eager: bool = False
@@ -133,7 +153,7 @@ class Runtime:
                 it, which may use the scratch pages and slots after the first.
             eager: Make the same step for running with no graph.
         """
-        self.check_open()
+        self._check_open()
         checker = BatchChecker(self.plan, self._capacity, self.driver.device, on_scratch=True)
         checked = checker.check(batch or Batch((), ()))
         if len(checked.lengths.positions) > key.tokens or key.decode > checked.decode:
@@ -200,31 +220,14 @@ class Runtime:
             route.mode, route.key, tokens, route.tokens, variant, route.reason, staged, self
         )
 
-    def check_open(self) -> None:
-        """Raise `StepError` once `close` has been called."""
+    def _check_open(self) -> None:
         if self._closed:
             raise StepError("close() has been called")
 
     def _check_step(self, step: PreparedStep) -> None:
-        self.check_open()
+        self._check_open()
         if not isinstance(step, PreparedStep) or step._runtime is not self:
             raise StepError("the step was not prepared by this runner")
-
-
-def _check_machine(plan: Plan, registry: Registry, driver: Driver | None) -> None:
-    """A plan may have been made elsewhere. With a driver of their own, callers answer for that."""
-    if not plan.groups:
-        raise ConfigError("the plan has no attention or state layer, so there is nothing to run")
-    wanted = plan.config.device
-    if driver is not None and driver.device.type != wanted.platform:
-        return
-    here = Device.detect(driver.device if driver else wanted.platform)
-    if not wanted.matches(here):
-        raise ConfigError(f"the plan was made for {wanted.name}, and this machine has {here.name}")
-    config = replace(plan.config, device=here)
-    for name in plan.workspaces:
-        if reason := registry[name].unavailable(config):
-            raise PluginError(f"{name} cannot run here: {reason}")
 
 
 def _check_mixers(plan: Plan, mixers: Mapping[int, Mixer]) -> None:

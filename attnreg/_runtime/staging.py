@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,7 +52,7 @@ class Staged:
 
     step: Step
     packed: npt.NDArray[np.int32]
-    device_table: torch.Tensor | None = None
+    device_table: Callable[[], torch.Tensor] | None = None
     split: int = 1
 
 
@@ -60,7 +61,7 @@ class Stage:
 
     def __init__(self, plan: Plan, group: Group, driver: Driver) -> None:
         config = plan.config
-        self._page_size = plan.page_size
+        self._page_size, self._driver = plan.page_size, driver
         self._has_state = isinstance(group.spec, StateSpec)
         page = min(plan.kernel_page(offer) for offer in group.served_by.offers)
         tokens, requests = config.step_tokens, config.max_seqs + 1
@@ -98,7 +99,8 @@ class Stage:
             page_starts[real:] = padding_starts + len(ids)
             packed[slots_end : layout.slots.stop] = pages.scratch * self._page_size
             packed[ids_end:] = pages.scratch * split
-        staged.device_table, staged.split = pages.device_table, split
+        if pages.device_table is not None:
+            staged.device_table, staged.split = self._driver.hand_over(pages.device_table), split
         return staged
 
     def pack_state(self, frame: Frame, slots: IntArray, padding: Padding, scratch: int) -> Staged:
@@ -111,7 +113,8 @@ class Stage:
     def send(self, staged: Staged) -> None:
         """Queue the copy to the device."""
         self._upload.send(staged.packed)
-        if (table := staged.device_table) is not None:
+        if staged.device_table:
+            table = staged.device_table()
             tensors, used = staged.step.device, int(staged.step.host.page_starts[-1])
             _look_up(tensors.slots, table, self._page_size)
             _look_up(tensors.pages[:used], table, staged.split)

@@ -39,15 +39,15 @@ class Stats:
         """The share of all tokens run that were padding."""
         return self.padding_tokens / max(1, self.tokens + self.padding_tokens)
 
-    def forget_steps(self) -> None:
+    def reset_steps(self) -> None:
         """Start the counts of steps afresh. What is known of start-up stays."""
         self.steps, self.reasons = dict.fromkeys(self.steps, 0), Counter()
         self.tokens = self.padding_tokens = self.compiled_steps = 0
 
-    def count(self, step: PreparedStep) -> None:
-        """Add one step."""
-        self.steps[step.mode] += 1
-        self.tokens += step.num_tokens
-        self.padding_tokens += step.padded_tokens - step.num_tokens
-        if step.reason:
-            self.reasons[step.reason] += 1
+
+def count_step(stats: Stats, step: PreparedStep) -> None:
+    stats.steps[step.mode] += 1
+    stats.tokens += step.num_tokens
+    stats.padding_tokens += step.padded_tokens - step.num_tokens
+    if step.reason:
+        stats.reasons[step.reason] += 1

@@ -58,7 +58,7 @@ class Probe:
         if not runs[0]:
             raise VerificationError("the forward function returns no tensor to compare")
         for index, (replayed, expected) in enumerate(zip(*runs, strict=True)):
-            error = _worst_row_error(replayed, expected)
+            error = float(row_errors(replayed, expected).max())
             if not error <= self._tolerance:
                 raise VerificationError(
                     f"{key} differs from eager: output {index} is off by {error:.3g} "
@@ -97,6 +97,8 @@ class Probe:
         shape = (tokens, *wanted.shape)
         if name in self._samples:
             rows = torch.as_tensor(self._samples[name]).cpu()
+            if not rows.dim() or not len(rows):
+                raise StepError(f"samples[{name!r}] needs at least one row")
             values = rows[torch.randint(len(rows), (tokens,), generator=generator)]
         elif wanted.dtype.is_floating_point:
             values = torch.randn(shape, generator=generator)
@@ -121,9 +123,11 @@ class Probe:
             scratch.copy_(torch.randn(scratch.shape, generator=generator, device=device))
 
 
-def _worst_row_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    actual, expected = (each.reshape(len(each), -1) for each in (actual, expected))
+def row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Each row's error, relative to its norm."""
+    actual, expected = (each.reshape(len(each), -1).float() for each in (actual, expected))
     # A masked logit is -inf in both, and is no error.
     difference = torch.where(actual == expected, 0, actual - expected)
     size = expected.nan_to_num(0, 0, 0).norm(dim=1).clamp(min=1e-12)
-    return float((difference.norm(dim=1) / size).max())
+    errors: torch.Tensor = difference.norm(dim=1) / size
+    return errors

@@ -9,7 +9,14 @@ from attnreg._specs.device import Device
 from attnreg._specs.dtypes import COMPUTE_DTYPES, ITEM_BYTES, dtype_name
 from attnreg._specs.layers import KINDS
 from attnreg._specs.modes import GraphMode
-from attnreg._specs.validate import check_count, check_flag, check_strings, choose, normalize
+from attnreg._specs.validate import (
+    check_count,
+    check_flag,
+    check_strings,
+    choose,
+    normalize,
+    use_plain_ints,
+)
 
 LIMITS = {
     "max_seqs": 2**16,
@@ -76,10 +83,11 @@ class Config:
     uncapturable: Sequence[str] = ()
 
     def __post_init__(self) -> None:
+        use_plain_ints(self)
         device = self.device
         dtype = dtype_name("dtype", self.dtype, COMPUTE_DTYPES)
         canonical = {
-            "device": device if isinstance(device, Device) else Device.named(device),
+            "device": device if isinstance(device, Device) else Device.named(str(device)),
             "dtype": dtype,
             "kv_dtype": _kv_dtype(self.kv_dtype, dtype),
             "mode": GraphMode.parse(self.mode),

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from attnreg._errors import ConfigError
-from attnreg._specs.validate import choose, normalize
+from attnreg._specs.validate import check_count, choose
 
+PLATFORMS = ("cpu", "cuda", "npu")
 # Older NPU stacks have 2,048 streams and spend at least one on each graph.
 _NPU_MAX_GRAPHS = 1800
 # For a bare `sm90`: at least as many as any real chip has, so that sizes are upper bounds.
@@ -34,13 +35,28 @@ class Device:
     max_graphs: int | None = None
     detected: bool = False
 
+    def __post_init__(self) -> None:
+        choose("platform", self.platform, PLATFORMS)
+        is_cuda = self.platform == "cuda"
+        check_count("capability", self.capability, least=int(is_cuda))
+        check_count("sm_count", self.sm_count, least=int(is_cuda))
+        if self.max_graphs is not None:
+            check_count("max_graphs", self.max_graphs)
+
     @classmethod
     def named(cls, name: str) -> "Device":
-        """A known device such as `h100`, or a compute capability such as `sm90`."""
-        if isinstance(name, str) and (match := re.fullmatch(r"sm_?(\d{2,3})a?", normalize(name))):
+        """A known device such as `h100`, or a compute capability such as `sm90`.
+
+        `cuda` and `npu` stand for this machine's, which loads torch.
+        """
+        squeezed = re.sub(r"[-_ ]", "", str(name).lower())
+        if match := re.fullmatch(r"sm(\d{2,3})a?", squeezed):
             return _cuda(f"sm{match[1]}", int(match[1]), _MOST_SMS)
+        if re.fullmatch(r"(cuda|npu)(:\d+)?", squeezed):
+            return cls.detect(squeezed)
+        known = {each.replace("-", ""): each for each in NAMED_DEVICES}
         try:
-            return NAMED_DEVICES[choose("device", name, NAMED_DEVICES)]
+            return NAMED_DEVICES[known.get(squeezed) or choose("device", name, NAMED_DEVICES)]
         except ConfigError as error:
             raise ConfigError(f"{error}, or a compute capability such as sm90") from None
 

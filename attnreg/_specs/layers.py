@@ -7,7 +7,13 @@ from typing import Self, TypeAlias
 
 from attnreg._errors import ConfigError
 from attnreg._specs.dtypes import COMPUTE_DTYPES, ITEM_BYTES, dtype_name
-from attnreg._specs.validate import check_count, check_flag, check_positive, check_strings
+from attnreg._specs.validate import (
+    check_count,
+    check_flag,
+    check_positive,
+    check_strings,
+    use_plain_ints,
+)
 
 KINDS = ("full", "sliding", "chunked", "mla", "state")
 MAX_LAYERS = 10_000
@@ -59,6 +65,9 @@ class AttentionSpec:
     needs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        use_plain_ints(self)
+        if not isinstance(self.latent, Latent | None):
+            raise ConfigError(f"latent must be an attnreg.Latent, not {self.latent!r}")
         for name in ("num_heads", "num_kv_heads", "head_dim"):
             check_count(name, getattr(self, name), most=MAX_WIDTH)
         for name in ("scale", "soft_cap"):
@@ -137,9 +146,9 @@ class StateTensor:
     dtype: str | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.shape, Sequence) or not self.shape:
+            raise ConfigError(f"a state tensor's shape is a list of sizes, not {self.shape!r}")
         object.__setattr__(self, "shape", tuple(self.shape))
-        if not self.shape:
-            raise ConfigError("a state tensor needs at least one dimension")
         for size in self.shape:
             check_count("a state tensor's size", size)
         if self.dtype is not None:

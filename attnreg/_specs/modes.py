@@ -3,7 +3,7 @@
 import enum
 from typing import Self
 
-from attnreg._specs.validate import check_count, choose
+from attnreg._specs.validate import check_count, check_flag, choose
 
 
 class GraphSupport(enum.IntEnum):
@@ -17,6 +17,12 @@ class GraphSupport(enum.IntEnum):
     """Decodes of any one query length, as in speculative decoding."""
     ALWAYS = 3
     """Any batch, prefills and decodes mixed."""
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __format__(self, spec: str) -> str:
+        return format(self.name, spec)
 
     @classmethod
     def for_decode(cls, query_len: int) -> "GraphSupport":
@@ -78,6 +84,7 @@ def resolve_mode(
     """
     requested, support = GraphMode.parse(requested), GraphSupport.parse(support)
     check_count("query_len", query_len)
+    check_flag("piecewise", piecewise)
     if requested is GraphMode.NONE:
         return requested
     if requested is GraphMode.PIECEWISE or support < GraphSupport.for_decode(query_len):

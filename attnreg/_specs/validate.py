@@ -3,6 +3,7 @@
 import difflib
 import math
 from collections.abc import Collection
+from numbers import Integral
 
 from attnreg._errors import ConfigError
 
@@ -26,6 +27,13 @@ def choose(field: str, name: object, known: Collection[str]) -> str:
         if isinstance(name, str) and normalize(candidate) == normalize(name):
             return candidate
     raise ConfigError(f"unknown {field} {name!r}; {suggest(str(name), known)}")
+
+
+def use_plain_ints(spec: object) -> None:
+    """Turn a frozen dataclass's NumPy integers into Python's, which JSON can hold."""
+    for name, value in vars(spec).items():
+        if isinstance(value, Integral) and not isinstance(value, int):
+            object.__setattr__(spec, name, int(value))
 
 
 def check_count(field: str, value: object, *, least: int = 1, most: int = 2**31 - 1) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from attnreg._errors import ConfigError, ModelError
-from attnreg._registry.registry import Registry
+from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
 from attnreg._resolver.resolve import resolve
 from attnreg._runtime.batch import Batch, HostInts, IntArray
@@ -85,7 +85,7 @@ class Engine:
         if driver is None and wanted.device.platform != device.type:
             raise ConfigError(f"device is {wanted.device.name}, and the model is on {device}")
         wanted = replace(wanted, uncapturable=adapted.split(wanted.step_tokens))
-        registry = Registry.discover() if registry is None else registry
+        registry = registry_or_installed(registry)
         self.plan = resolve(adapted.layers, wanted, registry=registry)
         self.num_pages = default_pages(self.plan, device, job) if num_pages is None else num_pages
         with torch.accelerator.device_index(device.index if device.type != "cpu" else None):
@@ -180,7 +180,7 @@ class Engine:
                 f"cannot run {model.name}: through {backends}, its logits for a sample prompt "
                 f"differ from those of its own eager attention by {error:.1%}"
             )
-        self.runner.stats.forget_steps()
+        self.runner.stats.reset_steps()
 
 
 def generate(model: Any, prompts: Prompts, *, max_new_tokens: int, **config: Any) -> Generation:

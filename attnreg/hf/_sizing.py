@@ -21,6 +21,9 @@ CPU_CACHE_BYTES = 2**31
 
 def make_config(model: AdaptedModel, options: Mapping[str, Any], job: Job | None) -> Config:
     """An option that is `None` counts as not given."""
+    options = dict(options)
+    if options.pop("no_piecewise", False):  # the flag's spelling
+        options["piecewise"] = False
     for name in options:
         if name not in _OPTIONS:
             raise ConfigError(f"unknown option {name!r}; {suggest(name, _OPTIONS)}")

@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, TypeAlias
 
 from attnreg._errors import ConfigError
-from attnreg._registry.registry import Registry
+from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._specs.device import Device
 from attnreg._specs.validate import check_strings, choose
 from attnreg.kit._purity import report_faults
@@ -51,7 +51,7 @@ def cases(
     only: Collection[str] = (),
 ) -> list[Case]:
     """The cases that `check` would run, for use as test parameters. The arguments are the same."""
-    return _Session(backend, registry, device, driver, thorough).cases(only)
+    return _Subject(backend, registry, device, driver, thorough).cases(only)
 
 
 def check(
@@ -80,16 +80,16 @@ def check(
         PluginError: The backend is unknown, or failed to load.
         ConfigError: The device, or a name in `only`, is unknown.
     """
-    session = _Session(backend, registry, device, driver, thorough)
+    subject = _Subject(backend, registry, device, driver, thorough)
     results = []
-    for case in session.cases(only):
+    for case in subject.cases(only):
         results.append(case.run())
         if on_result:
             on_result(results[-1])
-    return session.report(tuple(results))
+    return subject.report(tuple(results))
 
 
-class _Session:
+class _Subject:
     """One backend on one device."""
 
     def __init__(
@@ -100,7 +100,7 @@ class _Session:
         driver: "DriverFactory | None",
         thorough: bool,
     ) -> None:
-        self._registry = Registry.discover() if registry is None else registry
+        self._registry = registry_or_installed(registry)
         self._plugin, self._driver, self._thorough = self._registry[backend], driver, thorough
         if not isinstance(device, Device):
             device = Device.detect() if device is None else Device.named(device)
@@ -191,7 +191,7 @@ def _find(wanted: Device) -> tuple[Device, str | None]:
     """This machine's own device of that sort; failing that, `wanted` and why nothing can run."""
     try:
         here = Device.detect(wanted.platform)
-    except (ConfigError, RuntimeError):  # torch knows `npu` only once its extension is loaded
+    except ConfigError:
         return wanted, f"this machine has no {wanted.platform} device"
     if wanted.matches(here):
         return here, None

@@ -9,7 +9,7 @@ from typing import Any, Self
 from attnreg._errors import ConfigError, describe
 from attnreg._specs.device import Device
 from attnreg._specs.modes import GraphSupport
-from attnreg._specs.validate import check_count, check_flag, check_strings
+from attnreg._specs.validate import check_flag, check_strings
 
 SCHEMA = 1
 
@@ -174,9 +174,8 @@ class Report:
         if record["schema"] != SCHEMA:
             raise ConfigError(f"it has schema {record['schema']!r}; this attnreg reads {SCHEMA}")
         device = Device(**record["device"])
-        check_strings("its names", [record["backend"], device.name, device.platform])
+        check_strings("its names", [record["backend"], device.name])
         check_strings("its versions", [each or "" for each in record["libraries"].values()])
-        check_count("capability", device.capability, least=0)
         check_flag("thorough", record["thorough"])
         return cls(
             backend=record["backend"],

@@ -1,6 +1,8 @@
 import json
+import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -94,3 +96,18 @@ def test_a_mistyped_device_exits_2_with_the_nearest_name():
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.startswith("error: unknown device 'h1000'; did you mean h100?")
+
+
+def test_what_a_plugin_prints_natively_cannot_spoil_the_json(install, capfd):
+    install(make_plugin("noisy", unavailable=lambda: os.write(1, b"building") and None))
+    with pytest.raises(SystemExit):
+        main(["backends", "--json"])
+    out, err = capfd.readouterr()
+    assert [each["name"] for each in json.loads(out)["backends"]] == ["noisy"]
+    assert "building" in err
+
+
+def test_the_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"{version('attnreg')}\n"

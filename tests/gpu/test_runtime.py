@@ -54,6 +54,17 @@ def test_the_host_may_run_far_ahead_and_change_streams():
         engine.expect(out, histories)
 
 
+def test_a_device_table_prepared_on_one_stream_is_awaited_on_another():
+    engine, scheduler = on_gpu(), torch.cuda.Stream()
+    batch, x, histories = engine.schedule({"a": 9}, "tensor")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(scheduler):
+        torch.cuda._sleep(50_000_000)
+        step = engine.runner.prepare(batch)
+    engine.expect(engine.runner.run(step, x=x), histories)
+    engine.step({"a": 1})
+
+
 def test_code_that_reads_back_runs_between_graphs():
     def wrap(model):
         def forward(positions, x):

@@ -172,3 +172,9 @@ def test_the_package_loads_no_torch_and_says_how_to_get_transformers():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "ModelError" in done.stderr
     assert 'pip install "transformers>=5.17,<6"' in done.stderr
+
+
+@pytest.mark.filterwarnings("ignore::attnreg.AttnregWarning")
+def test_an_option_may_be_spelt_as_its_flag():
+    result = generate(tiny_model("llama"), [[3, 4]], max_new_tokens=2, no_piecewise=True)
+    assert result.steps == {"FULL": 1, "PIECEWISE": 0, "NONE": 1}

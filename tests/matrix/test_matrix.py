@@ -12,7 +12,9 @@ from attnreg.kit import Failure, RanOn, Report, Result
 from tests.support.plugins import make_plugin
 
 ROOT = Path(__file__).parents[2]
-H100 = Device(name="NVIDIA H100 80GB HBM3", platform="cuda", capability=90, detected=True)
+H100 = Device(
+    name="NVIDIA H100 80GB HBM3", platform="cuda", capability=90, sm_count=132, detected=True
+)
 FAULT = Failure("replay", "wrong", "stale")
 
 

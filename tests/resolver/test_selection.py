@@ -130,16 +130,17 @@ def test_only_candidates_on_a_detected_device_are_asked_whether_they_can_run():
 
 
 @pytest.mark.parametrize(
-    ("device", "spec", "options", "expected"),
+    ("device", "spec", "options", "served_by", "refusal"),
     [
-        ("sm80", replace(FULL, head_dim=64, sinks=True), {}, "triton"),
-        ("sm86", replace(FULL, head_dim=512), {"backend": "triton"}, "head size 512"),
-        ("sm80", FULL, {"backend": "triton", "kv_dtype": "e4m3"}, "needs SM89"),
+        ("sm80", {"sinks": True}, {}, "triton", "flashinfer: does not support sinks"),
+        ("sm86", {"head_dim": 512}, {}, "reference", "triton: head size 512 is above 256"),
+        ("sm80", {}, {"kv_dtype": "e4m3"}, "flashinfer", "triton: an e4m3 cache needs SM89"),
     ],
 )
-def test_built_in_backends_serve_a_feature_or_refuse_it(device, spec, options, expected):
-    try:
-        outcome = names(plan_for([spec], device=device, dtype="bf16", **options))[0]
-    except NoBackendError as error:
-        outcome = str(error)
-    assert expected in outcome
+def test_a_feature_goes_to_a_backend_that_can_do_it(device, spec, options, served_by, refusal):
+    spec = replace(FULL, **{"head_dim": 64, **spec})
+    plan = plan_for([spec], device=device, dtype="bf16", page_size=16, **options)
+    assert names(plan) == [served_by]
+    assert refusal in str(plan)
+    with pytest.raises(NoBackendError, match=refusal):
+        plan_for([spec], device=device, dtype="bf16", backend=refusal.split(":")[0], **options)

@@ -46,6 +46,7 @@ def engine():
         ({"page_table": torch.ones(2, 1)}, "page_table must be integers"),
         ({"page_table": torch.ones(2, 1, dtype=int, device="meta")}, "tensor on meta"),
         ({"page_table": [[1], [1]], "computed_lens": [2, 3]}, "two new tokens in one slot"),
+        ({"page_table": [[2, 0], [1, 1]], "computed_lens": [0, 4]}, r"\[1\] has page 1 twice"),
         ({"state_slots": None}, "state_slots is needed"),
         ({"state_slots": [0, 4]}, r"state_slots\[1\] is 4"),
         ({"state_slots": [1, 1]}, "same slot"),
@@ -110,3 +111,16 @@ def test_a_plan_for_another_device_is_refused():
     config = dataclasses.replace(plan.config, device="ascend-910b")
     with pytest.raises(attnreg.ConfigError, match="no npu device"):
         attnreg.Runtime(dataclasses.replace(plan, config=config), attnreg.Cache())
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"padding": "EMPTY"', '"padding": "QUERY"', "padding was QUERY and is EMPTY"),
+        ('"mode": "FULL_AND_PIECEWISE"', '"mode": "FULL"', "does not fit its backends"),
+    ],
+)
+def test_a_saved_plan_that_no_longer_holds_opens_and_is_not_run(engine, old, new, message):
+    plan = attnreg.Plan.from_json(engine.plan.to_json().replace(old, new))
+    with pytest.raises(attnreg.PlanError, match=message):
+        attnreg.Runtime(plan, engine.cache, mixers=engine.model.mixers)

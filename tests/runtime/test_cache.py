@@ -90,3 +90,21 @@ def test_a_forward_pass_needs_no_cache():
         assert model(torch.arange(99), torch.randn(99, WIDTH)).isfinite().all()
     with pytest.raises(attnreg.StepError, match="no step is in progress"):
         model(torch.arange(99), torch.randn(99, WIDTH))
+
+
+def test_a_window_may_reuse_its_old_pages_as_a_ring():
+    engine = Engine([SLIDING])
+    engine.step({"a": 12})
+    engine.pages["a"].append(engine.pages["a"][0])
+    assert engine.step({"a": 1}).key.decode
+
+
+def test_two_layers_of_a_group_cannot_share_memory():
+    kv = KVCache(pages(), pages())
+    with pytest.raises(ConfigError, match="layers 0 and 1 have the same memory"):
+        Engine([FULL, FULL], runner={"cache": Cache({0: kv, 1: kv})})
+
+
+def test_a_cache_that_cannot_be_had_is_named():
+    with pytest.raises(ConfigError, match="cannot allocate a cache of"):
+        Cache.allocate(plan_for([FULL], page_size=65_536), 2**31 - 1)

@@ -49,5 +49,5 @@ def test_a_decode_that_reads_what_another_writes_sees_it(backend):
     engine.runner.run(Batch([3], [0], [[7]]), x=x[:3])
     # The first request's prefix is the page that the second completes in this very step.
     step = engine.runner.prepare(Batch([1, 1], [4, 3], [[7, 2], [7]]))
-    assert not step.key.decode
+    assert (step.key.decode, step.reason) == (False, "one request reads a page that another writes")
     engine.expect(engine.runner.run(step, x=x[[4, 3]]), [(x, 1), (x[:4], 1)])

@@ -60,6 +60,25 @@ def test_three_slots_padded_to_four_leave_the_last_slot_alone(mode):
     assert changed_slots(runner, before) == [5, 6, 7, 8 * 4]
 
 
+@pytest.fixture
+def nan_in_new_memory():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("nan_in_new_memory")
+def test_padding_rows_are_finite_in_a_padded_eager_step():
+    runner, _ = bare_runner()
+    runtime = attnreg.Runtime(runner.plan, runner.cache)
+    key = attnreg.GraphKey(GraphMode.NONE, 8, False, None)
+    runtime.load(step := runtime.prepare_capture(key, Batch([3], [0], [[0]]), eager=True))
+    with runtime.forward(step):
+        out = attnreg.attention(*torch.ones(8, 8, 16).split([4, 2, 2], 1), layer=0)
+    assert out.isfinite().all()
+
+
+@pytest.mark.usefixtures("nan_in_new_memory")
 @pytest.mark.parametrize("mode", ["FULL", "PIECEWISE"])
 def test_padding_rows_are_finite_whatever_the_backend_leaves(mode):
     support = Support(GraphSupport.ALWAYS, padding=Padding.QUERY)

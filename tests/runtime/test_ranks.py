@@ -45,12 +45,20 @@ def a_bad_batch_stops_every_rank_and_hangs_none(rank):
     engine = data_parallel()
     with pytest.raises(attnreg.StepError, match="page_table" if rank == 1 else "rank 1 refused"):
         engine.runner.prepare(Batch([1], [0], [[-1 if rank == 1 else 0]]))
+    with pytest.raises(attnreg.StepError, match="x must be" if rank == 1 else "rank 1 refused"):
+        engine.runner.run(Batch([3], [0], [[0]]), x=torch.ones(2 if rank == 1 else 3, WIDTH))
     engine.step({"a": 3})
+
+
+def a_rank_that_cannot_start_stops_the_others(rank):
+    broken = {"cache": attnreg.Cache()} if rank == 1 else {}
+    with pytest.raises(attnreg.AttnregError, match=r"cache.kv\[0\] is missing"):
+        Engine(runner={"process_group": dist.group.WORLD, **broken})
 
 
 def differing_plans_are_named(rank):
     with pytest.raises(attnreg.PlanError, match="page_size is 4 on rank 0 and 8 on rank 1"):
-        Engine(page_size=8 if rank == 1 else 4, runner={"ranks": dist.group.WORLD})
+        Engine(page_size=8 if rank == 1 else 4, runner={"process_group": dist.group.WORLD})
 
 
 def a_tensor_parallel_model_equals_the_whole(rank):
@@ -80,7 +88,7 @@ def a_tensor_parallel_model_equals_the_whole(rank):
         plan = plan_for([spec] * 2, tp=world, mode=mode)
         inputs = {"x": TokenInput(torch.float32, (WIDTH,))}
         cache = attnreg.Cache.allocate(plan, 2)
-        runner = attnreg.Runner(plan, forward, cache, inputs=inputs, ranks=dist.group.WORLD)
+        runner = attnreg.Runner(plan, forward, cache, inputs=inputs, process_group=dist.group.WORLD)
         for start, end in ((0, 3), (3, 5), (5, 6)):
             out = runner.run(Batch([end - start], [start], [[1, 0]]), x=x[start:end])
             torch.testing.assert_close(out, expected[start:end], atol=1e-4, rtol=1e-4)
@@ -93,6 +101,7 @@ SCENARIOS = (
     a_decoding_rank_joins_a_full_mixed_graph,
     an_idle_rank_never_lowers_the_mode,
     a_bad_batch_stops_every_rank_and_hangs_none,
+    a_rank_that_cannot_start_stops_the_others,
     differing_plans_are_named,
     a_tensor_parallel_model_equals_the_whole,
 )

@@ -25,6 +25,7 @@ def test_several_inputs_and_outputs(mode):
     x, batch = torch.randn(3, WIDTH, requires_grad=True), Batch([3], [0], [[2]])
     result = runner.run(batch, x=x, gain=[5, 6, 7])
     torch.testing.assert_close(result["hidden"], model.oracle(x.detach()).float())
+    result["hidden"].div_(2)  # the caller's to write to, in any mode
     assert (result["extra"][0].tolist(), result["extra"][1]) == ([0, 6, 14], None)
     with pytest.raises(attnreg.StepError, match=r"gain has values that torch\.int8 cannot hold"):
         runner.run(batch, x=x, gain=[5, 6, 300])

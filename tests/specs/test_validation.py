@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -14,6 +15,8 @@ def test_a_config_reads_names_and_can_be_hashed():
     assert (config.dtype, config.kv_dtype) == ("float16", "float16")
     assert config.backend == (("sliding", "a_b"),)
     assert config in {config}
+    assert Config(device=torch.device("cpu"), max_seqs=np.int64(3)).max_seqs == 3
+    assert Device.named("RTX-4090").name == "rtx4090"
     assert Device.named("SM_86").capability == 86
 
 
@@ -50,6 +53,23 @@ def test_a_bad_option_is_named(options, message):
 def test_a_bad_spec_is_named(fields):
     with pytest.raises(ConfigError, match=next(iter(fields))):
         AttentionSpec(**{"num_heads": 4, "num_kv_heads": 2, "head_dim": 8, **fields})
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Device(name="x", platform="cuda", capability=90),
+        lambda: StateTensor(5),
+        lambda: AttentionSpec(num_heads=1, num_kv_heads=1, head_dim=8, latent=(512, 64)),
+        lambda: attnreg.resolve([FULL], Config(device="cpu"), registry=[]),
+        lambda: attnreg.resolve_mode("FULL", "ALWAYS", piecewise="no"),
+        lambda: attnreg.Runtime("plan", attnreg.Cache()),
+        lambda: attnreg.Runtime(plan_for([FULL]), None),
+    ],
+)
+def test_a_value_of_the_wrong_type_is_an_attnreg_error(build):
+    with pytest.raises(attnreg.AttnregError):
+        build()
 
 
 @pytest.mark.parametrize("layers", [[], ["full"], [(FULL, FULL)], FULL, [FULL] * 10_001])

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -49,6 +50,10 @@ class Driver(abc.ABC):
 
     def start_step(self) -> None:  # noqa: B027
         """Order what follows after the last step, on whichever stream that ran."""
+
+    def hand_over(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """A call that gives `tensor` once it is safe to use on the stream of a later step."""
+        return lambda: tensor
 
     def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
         """A view of `tensor`'s addresses that need not keep them reserved in the pool."""

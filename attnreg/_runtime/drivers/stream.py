@@ -59,6 +59,17 @@ class StreamDriver(Driver):
             stream.wait_stream(self._last_stream)
             self._last_stream = stream
 
+    def hand_over(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        source = self._current_stream()
+
+        def receive() -> torch.Tensor:
+            if self._last_stream != source:
+                self._last_stream.wait_stream(source)
+                tensor.record_stream(self._last_stream)
+            return tensor
+
+        return receive
+
     def begin(self) -> None:
         self._pool = self._pool or self._new_pool()
         self._graphs.append(self._graph_type())

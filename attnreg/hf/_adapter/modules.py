@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from attnreg._runtime.verify import row_errors
+
 
 def clone(model: nn.Module) -> Any:
     """New modules and configs, in evaluation mode, around the same parameters and buffers."""
@@ -40,8 +42,4 @@ def intercept(modules: Iterable[nn.Module], handler: Callable[..., Any]) -> Iter
 
 def row_error(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """The median of the rows' relative errors, which one token's change of expert cannot move."""
-    actual, expected = (each.flatten(1).float() for each in (actual, expected))
-    # A masked logit is -inf in both, and is no error.
-    difference = torch.where(actual == expected, 0, actual - expected)
-    size = expected.nan_to_num(0, 0, 0).norm(dim=1).clamp(min=1e-12)
-    return torch.median(difference.norm(dim=1) / size)
+    return row_errors(actual, expected).median()
