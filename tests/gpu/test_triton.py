@@ -24,3 +24,17 @@ def test_long_and_short_requests_replay_rightly(spec, dtype):
     assert engine.step({"short": 1, "long": 600, "new": 2}).mode == "FULL"
     assert engine.step({"long": 40, "new": 17}, table="tensor").mode == "FULL"
     assert engine.step({"long": 1, "short": 1, "new": 1}).key.decode
+
+
+def test_every_tiling_is_built_at_start_up_and_is_right(monkeypatch):
+    limits = {"max_seqs": 64, "max_seq_len": 4096, "max_tokens": 4096, "page_size": 16}
+    options = {"backend": "triton", "dtype": "bfloat16", "mode": "NONE", **limits}
+    engine, compiled = Engine([heads(32, 8, 128)], device=Device.detect(), **options), []
+    runtime = pytest.importorskip("triton").knobs.runtime
+    monkeypatch.setattr(runtime, "jit_post_compile_hook", lambda **info: compiled.append(info))
+    engine.step({0: 3500, **dict.fromkeys(range(1, 64), 3)})
+    engine.step(dict.fromkeys(range(1, 12), 300))
+    engine.step({0: 40})
+    for requests in (1, 20, 64):
+        engine.step(dict.fromkeys(range(requests), 1))
+    assert not compiled

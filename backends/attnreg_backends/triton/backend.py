@@ -27,9 +27,9 @@ class TritonBackend(AttentionBackend[Sequence[WorkList]]):
         largest = StepShape(tokens, config.max_seqs + 1, False, tokens, 2**30, captured=True)
         boundary = max(config.query_len, tiles.short.rows * spec.cache_heads // spec.num_heads) + 1
         short, long = range(1, boundary), range(boundary, 2**30)
-        self._decode, self._short, self._long, self._longest = lists = [
+        self._decode, self._crowded, self._short, self._long, self._longest = lists = [
             WorkList(tiling, lengths, spec, largest, device)
-            for tiling, lengths in zip(tiles, (short, short, long, long), strict=True)
+            for tiling, lengths in zip(tiles, (short, short, short, long, long), strict=True)
         ]
         self._partials = {work: self._scratch(work.tiling) for work in lists}
         # With fewer than three waves of the tallest tiles, the last one leaves too much idle.
@@ -37,17 +37,19 @@ class TritonBackend(AttentionBackend[Sequence[WorkList]]):
 
     def allocate(self, step: Step) -> Sequence[WorkList]:
         if step.shape.decode:
-            return (self._decode,)
+            return (self._decode_for(step.shape),)
         return (self._long_for(step.shape.tokens), self._short)
 
     def eager(self, step: Step) -> Sequence[WorkList]:
-        if step.shape.decode:
-            return (self._decode,)
+        if _is_warm_up(step) and step.shape.decode:
+            return (self._decode, self._crowded)
         if _is_warm_up(step):
             return (self._long, self._long_for(self.context.config.step_tokens), self._short)
-        is_long = np.diff(step.host.query_starts) >= self._long.lengths[0]
-        long = self._long_for(step.shape.tokens)
-        return (long,) * bool(is_long.any()) + (self._short,) * (not is_long.all())
+        if step.shape.decode:
+            return self.allocate(step)
+        long, short = self.allocate(step)
+        is_long = np.diff(step.host.query_starts) >= long.lengths[0]
+        return (long,) * bool(is_long.any()) + (short,) * (not is_long.all())
 
     def derive(self, metadata: Sequence[WorkList], step: Step) -> None:
         for work in metadata:
@@ -65,6 +67,11 @@ class TritonBackend(AttentionBackend[Sequence[WorkList]]):
             self._run_items(work, step, call, layer)
             if work.may_split(step.shape) or _is_warm_up(step):
                 self._merge(work, step.shape, call.out, layer)
+
+    def _decode_for(self, shape: StepShape) -> WorkList:
+        wave, crowd = self._decode.tiling.target, self._crowded.tiling.target
+        is_crowded = wave < crowd and wave < self._decode.max_tiles(shape) <= crowd * 3 // 2
+        return self._crowded if is_crowded else self._decode
 
     def _long_for(self, tokens: int) -> WorkList:
         return self._longest if tokens >= self._large_step else self._long

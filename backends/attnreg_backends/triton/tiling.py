@@ -43,12 +43,15 @@ class Tilings(NamedTuple):
 
     Attributes:
         decode: For decode steps, which memory bounds: few programs, each with deep loads.
+        crowded: In place of `decode`, where that would end in a thin second or third wave. Its
+            programs are half as deep, so that all run at once.
         short: For the decodes of a mixed step. Most of that grid is idle, so programs are light.
         long: For prefills, which arithmetic bounds.
         longest: In place of `long`, for steps so large that taller tiles still fill the device.
     """
 
     decode: Tiling
+    crowded: Tiling
     short: Tiling
     long: Tiling
     longest: Tiling
@@ -60,14 +63,15 @@ def tilings(config: Config, spec: AttentionSpec) -> Tilings:
     if config.device.platform == "cpu":
         # The interpreter pays by the operation. Small spans make short requests split too.
         short, long = (Tiling(rows, 32, 4, target=4, least_span=32) for rows in (decode_rows, 64))
-        return Tilings(short, short, long, long)
+        return Tilings(short, short, short, long, long)
 
     fit = _Fit(config, spec)
-    long = fit.for_arithmetic(128)
+    decode, long = fit.for_memory(decode_rows, most_keys=128), fit.for_arithmetic(128)
     # Measured on Hopper alone, where four warp groups hide each other's softmax.
     is_worth_it = config.device.capability == 90 and (long.rows, fit.width) == (128, 128)
     return Tilings(
-        fit.for_memory(decode_rows, most_keys=128),
+        decode,
+        fit.for_memory(decode_rows, most_keys=max(LEAST_DOT, decode.keys // 2)),
         fit.for_memory(decode_rows, most_keys=32),
         long,
         fit.for_arithmetic(256) if is_worth_it else long,
@@ -103,7 +107,9 @@ class _Fit:
         rows, keys = self._sides(rows, most_keys)
         wanted = -(-_BYTES_IN_FLIGHT // ((STAGES - 1) * keys * self._key_bytes))
         programs = min(wanted, self.room // self.shared(rows, keys), 4)
-        return Tiling(rows, keys, self._warps(rows), self._items(programs), least_span=128)
+        # A program that is alone on its multiprocessor has no neighbour to fill its gaps.
+        warps = 8 if programs == 1 and rows < 64 else self._warps(rows)
+        return Tiling(rows, keys, warps, self._items(programs), least_span=128)
 
     def for_arithmetic(self, rows: int) -> Tiling:
         rows, keys = self._sides(rows, 64)
