@@ -61,6 +61,6 @@ def test_the_table_of_modes_is_the_resolver_s(level):
 
 
 def test_the_readme_links_every_page_but_the_vendors():
-    linked = set(re.findall(r"\]\((docs/[^)#]+)", read("README.md")))
+    linked = set(re.findall(r"\]\((docs/[^)#]+\.md)", read("README.md")))
     vendors = {page for page in PAGES if re.fullmatch(r"docs/backends/[a-z-]+\.md", page)}
     assert linked == set(PAGES[1:]) - vendors

@@ -1,0 +1,148 @@
+"""Redraw the manual's tables and chart from the saved results."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SAVED = ROOT / "docs/benchmarks"
+
+# What each case times, and the least ratio of the peer's time to ours that it should reach.
+CASES = {
+    "decode-1x1k": ("Decode, 1 request of 1k", 0.95),
+    "decode-1x32k": ("Decode, 1 of 32k", 0.95),
+    "decode-16x2k": ("Decode, 16 of 2k", 0.95),
+    "decode-64x2k": ("Decode, 64 of 2k", 0.95),
+    "decode-256x1k": ("Decode, 256 of 1k", 0.95),
+    "decode-skewed": ("Decode, 1 of 32k and 63 of 512", 3.0),
+    "verify-16x2k": ("4 tokens each, 16 of 2k", 0.95),
+    "prefill-4k": ("Prefill of 4k", 1.0),
+    "mixed-512": ("512 new tokens and 32 decodes, all at 2k", 1.1),
+    "auto-worst": ("The default backend's worst of those nine", 0.9),
+    "mla-64x4k": ("MLA decode, 64 of 4k", 0.95),
+    "host-64": ("Host time of a step, 64 requests", 1.3),
+    "step-1": ("Llama-1B decode step, batch 1", 1.15),
+    "step-32": ("Llama-1B decode step, batch 32", 2.8),
+    "step-1-compiled": ("Llama-1B decode step, batch 1, compiled", 1.15),
+    "first-token": ("Llama-1B prefill of 1,000 tokens", 2.0),
+    "generate-64": ("Llama-1B, 128 tokens for 64 prompts", 12),
+    "hybrid-8": ("Nemotron-9B, 128 tokens for 8 prompts", 1.5),
+}
+
+
+def duration(us):
+    scale, unit = (1e6, "s") if us >= 1e6 else (1e3, "ms") if us >= 1e3 else (1, "µs")
+    return f"{us / scale:#.3g}".rstrip(".") + f" {unit}"
+
+
+def ratio(row):
+    return row["peer_us"] / row["ours_us"]
+
+
+def table(headings, rows):
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def case_table(rows):
+    def line(name, row):
+        what, goal = CASES[name]
+        times = duration(row["ours_us"]), row["peer"], duration(row["peer_us"])
+        verdict = f"{goal:g}" if ratio(row) >= goal else f"**{goal:g}, missed**"
+        return f"`{name}`", what, *times, f"{ratio(row):.2f}", verdict
+
+    headings = ["Case", "", "attnreg", "Peer", "Its time", "Ratio", "Goal"]
+    return table(headings, [line(name, row) for name, row in rows.items()])
+
+
+def other_table(rows, figures):
+    def against(what, slow, fast):
+        return what, f"{duration(slow)} against {duration(fast)}: {slow / fast:.2f} times"
+
+    step, first, hybrid = (rows[name] for name in ("step-1", "first-token", "hybrid-8"))
+    alone = step["all_us"]["one step, ours"]
+    hosts = figures["host-by-requests"]
+    lines = [
+        ("`step-1` on an idle device, the host's work not hidden", duration(alone)),
+        against(
+            "transformers' step with no graph, against that",
+            step["all_us"]["transformers, eager"],
+            alone,
+        ),
+        against(
+            "`first-token` in `NONE`, against `PIECEWISE`",
+            first["all_us"]["NONE"],
+            first["ours_us"],
+        ),
+        against(
+            "`hybrid-8` in `FULL_DECODE_ONLY`, against `FULL_AND_PIECEWISE`",
+            hybrid["all_us"]["FULL_DECODE_ONLY"],
+            hybrid["ours_us"],
+        ),
+        (
+            "`generate-64` on an `Engine` that is already built",
+            duration(rows["generate-64"]["all_us"]["Engine"]),
+        ),
+        (
+            f"Host time of a step of {', '.join(hosts)} requests",
+            ", ".join(map(duration, hosts.values())),
+        ),
+    ]
+    return table(["", "Time"], lines)
+
+
+def capture_table(figures):
+    lines = [
+        (
+            f"`{mode}`",
+            cost["graphs"],
+            f"{cost['seconds']:.2f} s",
+            f"{cost['bytes'] / 2**20:.0f} MiB",
+        )
+        for mode, cost in figures["capture"].items()
+    ]
+    return table(["Mode", "Graphs", "Warm-up and capture", "Device memory"], lines)
+
+
+def chart(rows):
+    """One bar a case, from a ratio of 1, on a logarithmic axis."""
+
+    def x(value):
+        return round(400 + 70 * math.log2(value), 1)
+
+    bottom = 50 + 22 * len(rows)
+    parts = [
+        '<rect width="100%" height="100%" fill="white"/>',
+        '<text x="370" y="22" text-anchor="middle" font-weight="bold">'
+        "How many times as fast as its peer attnreg is, on an H100</text>",
+    ]
+    for tick in (0.5, 1, 2, 4, 8, 16):
+        colour = "#444" if tick == 1 else "#ddd"
+        parts.append(f'<path d="M{x(tick)} 38V{bottom}" stroke="{colour}"/>')
+        parts.append(f'<text x="{x(tick)}" y="{bottom + 16}" text-anchor="middle">{tick}</text>')
+    for index, (name, row) in enumerate(rows.items()):
+        y, (left, right) = 46 + 22 * index, sorted((x(1), x(ratio(row))))
+        colour = "#2a6fb0" if ratio(row) >= 1 else "#c8742b"
+        parts += [
+            f'<text x="315" y="{y + 12}" text-anchor="end">{CASES[name][0]}</text>',
+            f'<rect x="{left}" y="{y}" width="{right - left:.1f}" height="15" fill="{colour}"/>',
+            f'<text x="{right + 5:.1f}" y="{y + 12}">{ratio(row):.2f}</text>',
+        ]
+    size = f'viewBox="0 0 740 {bottom + 28}" font-family="sans-serif" font-size="13"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
+
+
+def published():
+    """Each generated file with the text that it should have."""
+    rows = {row["case"]: row for row in json.loads((SAVED / "results.json").read_bytes())}
+    figures = json.loads((SAVED / "figures.json").read_bytes())
+    page = ROOT / "docs/performance.md"
+    tables = iter([case_table(rows), other_table(rows, figures), capture_table(figures)])
+    text = re.sub(r"(?m)(^\|.*\n)+", lambda _: next(tables) + "\n", page.read_text("utf-8"))
+    return {page: text, SAVED / "chart.svg": chart(rows)}
+
+
+if __name__ == "__main__":
+    for path, text in published().items():
+        path.write_text(text, "utf-8")
