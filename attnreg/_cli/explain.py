@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from attnreg._cli.options import Json, with_config_options
+from attnreg._cli.options import Json, check_before_model, with_config_options
 from attnreg._cli.output import note, quietly, show, show_json
 from attnreg._registry.registry import Registry
 from attnreg._resolver.explain import explain_group
@@ -36,10 +36,7 @@ def explain(
 def _read(
     model: str, options: dict[str, Any], registry: Registry
 ) -> tuple[tuple[Layer, ...], Config]:
-    # Reading the model takes seconds, so first refuse what is wrong whatever the model.
-    config = Config(**{**options, "kv_dtype": "auto"})
-    for _, name in (*config.backend, *config.prefill_backend):
-        registry[name]
+    config = check_before_model(options, registry)
 
     from attnreg.hf._configs import read_config
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from attnreg._cli.options import Json, with_config_options
+from attnreg._cli.options import Json, check_before_model, with_config_options
 from attnreg._cli.output import note, quietly, show, show_json
 from attnreg._errors import ConfigError, ModelError
 from attnreg._registry.registry import Registry
@@ -56,12 +56,9 @@ def generate(
 def _check_options(max_new_tokens: int, options: dict[str, Any]) -> None:
     """Loading takes long, so first refuse what is wrong whatever the model. Settles the device."""
     check_count("max_new_tokens", max_new_tokens, least=0)
-    config = Config(**{**options, "kv_dtype": "auto"})
+    config = check_before_model(options, Registry.discover())
     if config.tp > 1:
         raise ConfigError(f"--tp {config.tp} needs several processes, and generate runs in one")
-    registry = Registry.discover()
-    for _, name in (*config.backend, *config.prefill_backend):
-        registry[name]
     here = Device.detect(config.device.platform)
     if not config.device.matches(here):
         raise ConfigError(f"--device is {config.device.name}, and this machine has {here.name}")

@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from attnreg._errors import ConfigError
-from attnreg._specs.config import EVERY_GROUP
+from attnreg._registry.registry import Registry
+from attnreg._specs.config import EVERY_GROUP, Config
 from attnreg._specs.device import NAMED_DEVICES
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
@@ -59,6 +60,14 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "decode_sizes": _sizes,
     "mixed_sizes": _sizes,
 }
+
+
+def check_before_model(options: dict[str, Any], registry: Registry) -> Config:
+    """Reading a model takes seconds, so first refuse what is wrong whatever the model."""
+    config = Config(**{**options, "kv_dtype": "auto"})  # that one depends on the model's dtype
+    for _, name in (*config.backend, *config.prefill_backend):
+        registry[name]
+    return config
 
 
 def with_config_options(command: Callable[..., None]) -> Callable[..., None]:
