@@ -28,6 +28,8 @@ def inductor(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[...,
     if is_static and any(tensor.is_cuda for tensor in tensors):
         # For one token this turns matrix products into reductions that fuse with their neighbours.
         options["coordinate_descent_tuning"] = True
+        # Bundled kernels are saved before they are tuned, and torch 2.11 would tune them again.
+        options["bundle_triton_into_fx_graph_cache"] = False
     compiled: Callable[..., Any] = torch._inductor.compile(module, example_inputs, options)
     return compiled
 
