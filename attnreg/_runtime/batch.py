@@ -1,5 +1,6 @@
 """One step's requests as the engine describes them, and their lengths once checked."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -51,6 +52,8 @@ class Lengths:
         is_decode: Every request has a context and brings the config's decode length.
     """
 
+    requests: int
+    tokens: int
     query: IntArray
     total: IntArray
     query_starts: IntArray
@@ -61,36 +64,41 @@ class Lengths:
 
     @classmethod
     def of(cls, batch: Batch, config: Config) -> "Lengths":
-        query = host_ints("query_lens", batch.query_lens)
-        computed = host_ints("computed_lens", batch.computed_lens, len(query))
-        requests = len(query)
+        given = host_ints("query_lens", batch.query_lens)
+        requests = len(given)
+        computed = host_ints("computed_lens", batch.computed_lens, requests)
         if requests > config.max_seqs:
             raise StepError(f"query_lens has {requests} requests; max_seqs is {config.max_seqs}")
         if not requests:
-            return cls(query, query, np.zeros(1, np.int64), query, 0, 0, is_decode=True)
+            return cls(0, 0, given, given, starts_of(given), given, 0, 0, is_decode=True)
 
-        shortest_query, longest_query = _bounds("query_lens", query, 1, config.max_seq_len)
-        least_computed, most_computed = _bounds("computed_lens", computed, 0, config.max_seq_len)
-        total, is_uniform = computed + query, shortest_query == longest_query
+        limit = config.max_seq_len
+        query, starts, tokens, longest_query, is_uniform = _queries(given.tobytes(), limit)
+        least_computed, most_computed = _bounds("computed_lens", computed, 0, limit)
+        total = computed + query
         longest = most_computed + longest_query if is_uniform else total.item(total.argmax())
-        if longest > config.max_seq_len:
+        if longest > limit:
             raise StepError(
                 f"computed_lens + query_lens is {longest} for request {total.argmax()}; "
-                f"max_seq_len is {config.max_seq_len}"
+                f"max_seq_len is {limit}"
             )
-        query_starts = starts_of(query)
-        tokens = query_starts.item(-1)
         if tokens > config.step_tokens:
             raise StepError(f"query_lens add up to {tokens}; max_tokens is {config.step_tokens}")
         positions = computed
         if longest_query > 1:
-            positions = np.arange(tokens) + (computed - query_starts[:-1]).repeat(query)
+            positions = np.arange(tokens) + (computed - starts[:-1]).repeat(query)
         is_decode = is_uniform and least_computed > 0 and longest_query == config.query_len
-        return cls(query, total, query_starts, positions, longest_query, longest, is_decode)
+        return cls(
+            requests, tokens, query, total, starts, positions, longest_query, longest, is_decode
+        )
 
     def by_token(self, by_request: IntArray) -> IntArray:
         """Each request's value, repeated for each of its new tokens."""
         return by_request.repeat(self.query) if self.longest_query > 1 else by_request
+
+    def at_last_token(self, by_token: IntArray) -> IntArray:
+        """The value of each request's last token."""
+        return by_token[self.query_starts[1:] - 1] if self.longest_query > 1 else by_token
 
 
 def starts_of(counts: IntArray) -> IntArray:
@@ -98,6 +106,15 @@ def starts_of(counts: IntArray) -> IntArray:
     starts = np.zeros(len(counts) + 1, np.int64)
     np.add.accumulate(counts, out=starts[1:])
     return starts
+
+
+@functools.lru_cache(maxsize=256)
+def _queries(lens: bytes, limit: int) -> tuple[IntArray, IntArray, int, int, bool]:
+    """Query lengths, their starts, sum and maximum, and whether all are equal. Decodes repeat."""
+    query = np.frombuffer(lens, np.int64)
+    shortest, longest = _bounds("query_lens", query, 1, limit)
+    starts = starts_of(query)
+    return query, starts, starts.item(-1), longest, shortest == longest
 
 
 def host_ints(field: str, values: object, requests: int | None = None) -> IntArray:

@@ -51,7 +51,7 @@ class BatchChecker:
         if batch.variant not in self._variants:
             raise StepError(f"variant is {batch.variant!r}; the config has {list(self._variants)}")
         lengths = Lengths.of(batch, self._plan.config)
-        tables, requests, decode = batch.page_table, len(lengths.query), lengths.is_decode
+        tables, requests, decode = batch.page_table, lengths.requests, lengths.is_decode
         places: list[Pages | IntArray] = []
         for index, reader in enumerate(self._readers):
             if isinstance(reader, int):

@@ -20,109 +20,115 @@ Mask: TypeAlias = npt.NDArray[np.bool_]
 class Pages:
     """The pages that a batch uses in one group, request after request.
 
-    For a device table, the ids in `ids`, `slots` and `scratch` are places in `device_table`,
-    and the device looks the real ones up.
+    For a device table, the ids in `ids` and `slots` are places in `device_table`, and the device
+    looks the real ones up.
 
     Attributes:
         starts: Where each request's pages start in `ids`, then their number.
         slots: For each new token, `page * page_size + offset`.
-        scratch: The id of the page that padding uses.
         shared: Whether one request reads a page that another writes in this step.
     """
 
     ids: IntArray
     starts: IntArray
     slots: IntArray
-    scratch: int
     shared: bool = False
     device_table: torch.Tensor | None = None
 
 
-@dataclass(frozen=True)
 class PageReader:
     """Reads page tables for one group's cache.
 
-    Attributes:
+    Args:
         num_pages: Ids from 0 up to this are valid.
-        scratch: The id of the page that padding uses.
+        scratch: The page that a device table's other ids are sent to.
     """
 
-    spec: AttentionSpec
-    page_size: int
-    num_pages: int
-    scratch: int
-    device: torch.device
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        page_size: int,
+        num_pages: int,
+        scratch: int,
+        device: torch.device,
+    ) -> None:
+        self._spec, self._num_pages, self._scratch, self._device = spec, num_pages, scratch, device
+        self._page_size = page_size
+        # NumPy takes as long to convert a Python number as to compute with a batch of them.
+        self._page, self._one = np.array(page_size), np.array(1)
 
     def read(self, table: object, lengths: Lengths) -> Pages:
-        if not lengths.longest:
-            return Pages(lengths.total, lengths.query_starts, lengths.total, self.scratch)
-        counts = (lengths.total + (self.page_size - 1)) // self.page_size
-        starts, width = starts_of(counts), -(-lengths.longest // self.page_size)
-        index, offset = np.divmod(lengths.positions, self.page_size)
-        index += lengths.by_token(starts[:-1])
-
-        ids: IntArray
-        if isinstance(table, np.ndarray):
-            _check_shape(table.shape, table.dtype.kind in "iu", table.dtype, counts, width)
-            ids = _used(table, counts, width).astype(np.int64, copy=False)
-        elif isinstance(table, torch.Tensor):
-            places = np.arange(len(counts) * width).reshape(-1, width)
-            ids = _used(places, counts, width)
-            masked = self._mask(table, counts, width)
-            slots = ids[index] * self.page_size + offset
-            if self.spec.window:
+        if not lengths.requests:
+            return Pages(lengths.total, lengths.query_starts, lengths.total)
+        column = lengths.positions // self._page
+        counts = lengths.at_last_token(column) + self._one
+        starts, width = starts_of(counts), -(-lengths.longest // self._page_size)
+        ids, device_table = self._ids(table, counts, width)
+        written = ids[column + lengths.by_token(starts[:-1])]
+        slots = (written - column) * self._page + lengths.positions
+        if device_table is not None:
+            if self._spec.window:
                 _stand_in(ids, starts, self._outside_window(starts, lengths))
-            return Pages(ids, starts, slots, places.size, device_table=masked)
-        else:
-            ids = _flatten(table, counts)
-        # Seen as unsigned, a negative id is a huge one.
-        all_valid = 0 <= ids.item(ids.view(np.uint64).argmax()) < self.num_pages
+            return Pages(ids, starts, slots, device_table=device_table)
+
+        all_valid = ids.item(ids.argmin()) >= 0 and ids.item(ids.argmax()) < self._num_pages
         freed = None if all_valid else self._freed(ids, starts, lengths)
-        written = ids[index]
-        slots = written * self.page_size + offset
         may_share = self._reappears(written, ids if freed is None else ids[~freed])
         shared = may_share and self._is_shared(ids, starts, lengths, slots)
         if freed is not None:
             _stand_in(ids, starts, freed)
-        return Pages(ids, starts, slots, self.scratch, shared)
+        return Pages(ids, starts, slots, shared)
+
+    def _ids(
+        self, table: object, counts: IntArray, width: int
+    ) -> tuple[IntArray, torch.Tensor | None]:
+        """The ids in use; or for a device table, their places in a checked copy of it."""
+        if isinstance(table, np.ndarray):
+            _check_shape(table.shape, table.dtype.kind in "iu", table.dtype, counts, width)
+            ids = _used(table, counts, width)
+            return ids if ids.dtype == np.int32 else ids.astype(np.int64), None
+        if isinstance(table, torch.Tensor):
+            places = np.arange(len(counts) * width).reshape(-1, width)
+            return _used(places, counts, width), self._mask(table, counts, width)
+        return _flatten(table, counts), None
 
     def _mask(self, table: torch.Tensor, counts: IntArray, width: int) -> torch.Tensor:
-        """A flat copy with bad ids sent to the scratch page, whose id comes last."""
+        """A flat copy with bad ids sent to the scratch page."""
         is_int = table.dtype in (torch.int32, torch.int64)
         _check_shape(tuple(table.shape), is_int, table.dtype, counts, width)
-        if table.device != self.device:
+        if table.device != self._device:
             raise StepError(
-                f"page_table is a tensor on {table.device}, not on {self.device}; "
+                f"page_table is a tensor on {table.device}, not on {self._device}; "
                 "give a host table as an array or as lists"
             )
         table = table[:, :width]
-        masked = table.where((table >= 0) & (table < self.num_pages), self.scratch)
-        return torch.nn.functional.pad(masked.flatten().int(), (0, 1), value=self.scratch)
+        masked = table.where((table >= 0) & (table < self._num_pages), self._scratch)
+        return masked.flatten().int()
 
     def _freed(self, ids: IntArray, starts: IntArray, lengths: Lengths) -> Mask:
         """An engine may free the pages that have left the window, and put -1 in their place."""
         freed: Mask = (ids == -1) & self._outside_window(starts, lengths)
-        bad = ((ids < 0) | (ids >= self.num_pages)) & ~freed
+        bad = ((ids < 0) | (ids >= self._num_pages)) & ~freed
         if bad.any():
             at = bad.argmax()
             request = np.searchsorted(starts, at, side="right") - 1
             raise StepError(
                 f"page_table[{request}][{at - starts[request]}] is {ids[at]}; "
-                f"page ids run from 0 to {self.num_pages - 1}"
+                f"page ids run from 0 to {self._num_pages - 1}"
             )
         return freed
 
     def _outside_window(self, starts: IntArray, lengths: Lengths) -> Mask:
         """Which of the batch's pages no new token sees."""
         first, first_seen = lengths.total - lengths.query, np.zeros_like(lengths.total)
-        if window := self.spec.window:
-            first_seen = first - first % window if self.spec.chunked else first - window + 1
-        first_page = starts[:-1] + first_seen // self.page_size
+        if window := self._spec.window:
+            first_seen = first - first % window if self._spec.chunked else first - window + 1
+        first_page = starts[:-1] + first_seen // self._page_size
         return np.arange(starts[-1]) < first_page.repeat(np.diff(starts))
 
     def _reappears(self, written: IntArray, ids: IntArray) -> bool:
         """Whether any page that is written has more than one place in the table."""
-        is_written = np.zeros(self.num_pages, bool)
+        is_written = np.zeros(self._num_pages, bool)
         is_written[written] = True
         return bool(np.count_nonzero(is_written.take(ids)) != np.count_nonzero(is_written))
 
@@ -132,13 +138,13 @@ class PageReader:
         """Whether one request reads a page that another writes. Any other repeat is refused."""
         if (slot := _first_repeat(slots)) is not None:
             raise StepError(
-                f"page_table puts two new tokens in one slot of page {slot // self.page_size}"
+                f"page_table puts two new tokens in one slot of page {slot // self._page_size}"
             )
-        written = slots // self.page_size
+        written = slots // self._page_size
         at_stake = np.isin(ids, written) & ~self._outside_window(starts, lengths)
         requests = np.arange(len(starts) - 1).repeat(np.diff(starts))
-        if (pair := _first_repeat((requests * self.num_pages + ids)[at_stake])) is not None:
-            request, page = divmod(pair, self.num_pages)
+        if (pair := _first_repeat((requests * self._num_pages + ids)[at_stake])) is not None:
+            request, page = divmod(pair, self._num_pages)
             raise StepError(f"page_table[{request}] has page {page} twice; has it too few pages?")
         return _first_repeat(ids[at_stake]) is not None
 

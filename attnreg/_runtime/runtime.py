@@ -20,8 +20,6 @@ from attnreg._runtime.drivers.base import Driver
 from attnreg._runtime.fitness import check_plan
 from attnreg._runtime.forward import ForwardPass, Layers, running
 from attnreg._runtime.lane import LoadedLane, build_lanes
-from attnreg._runtime.padding import Padder
-from attnreg._runtime.pages import Pages
 from attnreg._runtime.ranks import DataParallel, starting_together
 from attnreg._runtime.staging import Stage, Staged
 from attnreg._specs.layers import StateSpec
@@ -83,6 +81,7 @@ class Runtime:
             raise ConfigError(f"plan must be what attnreg.resolve returns, not {plan!r}")
         self.plan = plan
         self._loaded: tuple[PreparedStep, list[LoadedLane]] | None = None
+        self._keys_without_hooks: set[GraphKey | None] = set()
         self._closed = False
         with starting_together(plan, [each for each in (process_group, data_parallel) if each]):
             self._peers = DataParallel(data_parallel) if data_parallel else None
@@ -99,11 +98,11 @@ class Runtime:
         self._capacity = [check_cache(cache, plan, group, device) for group in plan.groups]
         self._checker = BatchChecker(plan, self._capacity, device)
         self._dispatcher = Dispatcher(plan)
-        self._padder = Padder(plan.config, self.keys)
         self._layers = Layers(plan, cache, mixers, device)
         with self.driver.on_device(), torch.inference_mode(False):
-            self._stages = [Stage(plan, group, self.driver) for group in plan.groups]
-            self._lanes = build_lanes(plan, cache, registry, self.driver)
+            lanes = build_lanes(plan, cache, registry, self.driver)
+            parts = zip(plan.groups, lanes, self._capacity, strict=True)
+            self._stages = [Stage(plan, *each, self.driver) for each in parts]
 
     @property
     def keys(self) -> list[GraphKey]:
@@ -127,7 +126,7 @@ class Runtime:
         self._check_open()
         try:
             checked = self._checker.check(batch)
-            tokens = len(checked.lengths.positions)
+            tokens = checked.lengths.tokens
             if check:
                 check(tokens)
         except Exception:
@@ -156,7 +155,7 @@ class Runtime:
         self._check_open()
         checker = BatchChecker(self.plan, self._capacity, self.driver.device, on_scratch=True)
         checked = checker.check(batch or Batch((), ()))
-        if len(checked.lengths.positions) > key.tokens or key.decode > checked.decode:
+        if checked.lengths.tokens > key.tokens or key.decode > checked.decode:
             raise StepError(f"the batch does not fit {key}")
         checked.decode = key.decode
         return self._pack(checked, Route(None if eager else key, key.tokens), key.variant)
@@ -165,13 +164,10 @@ class Runtime:
         """Queue the step's metadata for the device, and run the backends' hooks."""
         self._check_step(step)
         self._loaded = None
-        with self.driver.on_device(), torch.inference_mode():
-            self.driver.start_step()
-            loaded = []
-            for stage, pair, staged in zip(self._stages, self._lanes, step._staged, strict=True):
-                stage.send(staged)
-                loaded.append(pair[staged.step.shape.decode].load(staged.step, step.key))
-        self._loaded = step, loaded
+        self.driver.start_step()
+        for index, stage in enumerate(self._stages):
+            stage.send(step._staged[index])
+        self._loaded = step, [] if step.key in self._keys_without_hooks else self._run_hooks(step)
 
     def positions(self, step: PreparedStep) -> torch.Tensor:
         """Where `load` puts the step's int32 token positions. The address is always the same."""
@@ -187,7 +183,7 @@ class Runtime:
         self._check_step(step)
         if self._loaded is None or self._loaded[0] is not step:
             raise StepError("this step is not the one that was loaded last; call load(step) first")
-        lanes = self._loaded[1]
+        lanes = self._loaded[1] or self._run_hooks(step)
         forward_pass = ForwardPass(self._layers, lanes, step.padded_tokens)
         with self.driver.on_device(), torch.inference_mode(), running(forward_pass):
             for lane in lanes:
@@ -202,23 +198,23 @@ class Runtime:
         self._closed = True
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.driver.close)
-            for lane in {lane for pair in self._lanes for lane in pair}:
+            for lane in {lane for stage in self._stages for lane in stage.lanes}:
                 cleanup.callback(lane.guard, lane.backend.close)
-            del self._stages, self._lanes, self._layers, self._loaded
+            del self._stages, self._layers, self._loaded
 
     def _pack(self, checked: CheckedBatch, route: Route, variant: str | None) -> PreparedStep:
-        frame = self._padder.pad(checked.lengths, route, checked.decode)
-        staged = []
-        for index, place in enumerate(checked.places):
-            stage, lane = self._stages[index], self._lanes[index][frame.shape.decode]
-            if isinstance(place, Pages):
-                staged.append(stage.pack_pages(frame, place, lane.padding, lane.page_size))
-            else:
-                staged.append(stage.pack_state(frame, place, lane.padding, self._capacity[index]))
-        tokens = len(checked.lengths.positions)
-        return PreparedStep(
-            route.mode, route.key, tokens, route.tokens, variant, route.reason, staged, self
-        )
+        staged = [stage.pack(checked, route) for stage in self._stages]
+        tokens, (key, padded_tokens, reason) = checked.lengths.tokens, route
+        return PreparedStep(route.mode, key, tokens, padded_tokens, variant, reason, staged, self)
+
+    def _run_hooks(self, step: PreparedStep) -> list[LoadedLane]:
+        groups = zip(self._stages, step._staged, strict=True)
+        with self.driver.on_device(), torch.inference_mode():
+            loaded = [stage.run_hook(staged, step.key) for stage, staged in groups]
+        # Calling hooks that do nothing would add a tenth to a step's host time.
+        if step.mode is GraphMode.FULL and not any(each.lane.has_replay_hook for each in loaded):
+            self._keys_without_hooks.add(step.key)
+        return loaded
 
     def _check_open(self) -> None:
         if self._closed:

@@ -85,13 +85,17 @@ class Inputs:
                 rows[tokens].copy_(checked[name])
             elif tokens:
                 if name not in self._uploads:
-                    self._uploads[name] = Upload(rows.tensor, self._driver)
-                self._uploads[name].send(checked[name].flatten().view(torch.uint8).numpy())
+                    self._uploads[name] = Upload(_bytes(rows.tensor), self._driver)
+                self._uploads[name].send(_bytes(checked[name]).numpy())
             if padded > tokens:
                 rows.tensor[tokens:padded].fill_(self.declared[name].padding)
 
     def views(self, tokens: int) -> dict[str, torch.Tensor]:
         return {name: rows.tensor[:tokens] for name, rows in self._buffers.items()}
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.flatten().view(torch.uint8)
 
 
 def _from_host(name: str, values: Any, wanted: TokenInput) -> torch.Tensor:
@@ -111,19 +115,23 @@ class Result:
     """A forward function's result: any nesting of tensors that have a row for each token."""
 
     def __init__(self, result: Any, tokens: int) -> None:
-        self.leaves, self._structure = tree_flatten(result)
+        leaves, self._structure = tree_flatten(result)
         self._is_bare = self._structure.is_leaf()
-        for leaf in self.leaves:
+        for leaf in leaves:
             if leaf is not None and getattr(leaf, "shape", ())[:1] != (tokens,):
                 found = tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
                 raise StepError(
                     f"the forward function must return tensors with a row for each of its {tokens} "
                     f"tokens, and it returned {found}"
                 )
+        self.leaves = [None if leaf is None else FirstRows(leaf) for leaf in leaves]
 
     def first_rows(self, tokens: int) -> Any:
-        leaves = [None if leaf is None else leaf[:tokens] for leaf in self.leaves]
-        return leaves[0] if self._is_bare else tree_unflatten(leaves, self._structure)
+        # Detached, so that a caller who reshapes one in place cannot spoil the view that is kept.
+        if self._is_bare and self.leaves[0] is not None:
+            return self.leaves[0][tokens].detach()
+        rows = [None if leaf is None else leaf[tokens].detach() for leaf in self.leaves]
+        return tree_unflatten(rows, self._structure)
 
 
 class Outputs:
@@ -131,15 +139,18 @@ class Outputs:
 
     def __init__(self, tokens: int) -> None:
         self._tokens = tokens
-        self._buffers: dict[object, torch.Tensor] = {}
+        self._buffers: dict[object, FirstRows] = {}
 
     def store(self, result: Result) -> None:
         """Point `result` at copies of its tensors. The first call allocates, so warm up with it."""
         for index, leaf in enumerate(result.leaves):
             if leaf is None:
                 continue
-            kind = (index, leaf.shape[1:], leaf.dtype)
+            tensor = leaf.tensor
+            kind = (index, tensor.shape[1:], tensor.dtype)
             if kind not in self._buffers:
                 with torch.inference_mode(False):
-                    self._buffers[kind] = leaf.new_empty((self._tokens, *leaf.shape[1:]))
-            result.leaves[index] = self._buffers[kind][: len(leaf)].copy_(leaf)
+                    buffer = tensor.new_empty((self._tokens, *tensor.shape[1:]))
+                self._buffers[kind] = FirstRows(buffer)
+            result.leaves[index] = rows = self._buffers[kind]
+            rows.tensor[: len(tensor)].copy_(tensor)

@@ -8,10 +8,10 @@ import torch
 
 from attnreg._runtime.drivers.base import Driver
 
-# How many steps the host may run ahead of the device before it waits.
-DEPTH = 4
-# Sizes are rounded up to this many bytes, so that growing requests reuse the same views.
-_GRAIN = 4096
+# Pinned buffers come in two banks of this many. The host waits when it is a bank or more ahead.
+_BANK = 4
+# Sizes are rounded up to this many elements, so that growing requests reuse the same views.
+_GRAIN = 1024
 
 
 class FirstRows(dict[int, torch.Tensor]):
@@ -29,24 +29,28 @@ class FirstRows(dict[int, torch.Tensor]):
 
 
 class Upload:
-    """Fills the start of one device buffer, through a ring of pinned buffers.
+    """Fills the start of one flat device buffer, through a ring of pinned buffers.
 
-    A copy reads its source only when the device reaches it, so each source is guarded by an event.
+    A copy reads its source only when the device reaches it. So an event is recorded behind each
+    bank's last copy, and waited for before that bank is written again.
     """
 
     def __init__(self, target: torch.Tensor, driver: Driver) -> None:
-        self._target = FirstRows(target.view(-1).view(torch.uint8))
+        self._target = FirstRows(target)
         self._driver = driver
-        sources = [driver.host_buffer(target.nbytes) for _ in range(DEPTH)]
-        self._ring = itertools.cycle(
-            [(FirstRows(each), each.numpy().data, driver.event()) for each in sources]
-        )
+        ring = []
+        for event, place in itertools.product((driver.event(), driver.event()), range(_BANK)):
+            source = driver.host_buffer(target.nbytes).view(target.dtype)
+            wait, record = (event if place == at else None for at in (0, _BANK - 1))
+            ring.append((FirstRows(source), source.numpy(), wait, record))
+        self._ring = itertools.cycle(ring)
 
     def send(self, values: npt.NDArray[Any]) -> None:
-        """Queue the bytes of a flat, contiguous array. Stale ones may follow them."""
-        source, memory, copied = next(self._ring)
-        size = values.nbytes
-        copied.synchronize()
-        memory[:size] = values.data.cast("B")
+        """Queue a flat array of the target's dtype. Stale values may follow it."""
+        source, memory, wait, record = next(self._ring)
+        if wait is not None:
+            wait.synchronize()
+        size = len(values)
+        memory[:size] = values
         size = -(-size // _GRAIN) * _GRAIN
-        self._driver.upload(self._target[size], source[size], copied)
+        self._driver.upload(self._target[size], source[size], record)

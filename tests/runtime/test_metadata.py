@@ -1,5 +1,6 @@
 """Metadata is never stale, never another graph's, and never overtaken."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -105,7 +106,8 @@ class LaggingDriver(RecordedDriver):
 
     def upload(self, target, source, copied):
         self.queue.append(lambda: target.copy_(source))
-        copied.pending = self.queue[-1]
+        if copied:
+            copied.pending = self.queue[-1]
 
     def event(self):
         class Event:
@@ -138,3 +140,37 @@ def test_a_prepared_step_outlives_the_engines_own_arrays(table):
     for step, (batch, x, histories) in zip(steps, scheduled, strict=True):
         batch.page_table[0][0], batch.computed_lens[0] = 0, 9
         engine.expect(engine.runner.run(step, x=x), histories)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "int64", "uint64"])
+def test_arrays_of_any_integer_type_give_the_same_step(dtype):
+    engine = Engine([FULL], max_seqs=8)
+    engine.free_pages.sort()  # the ids fit every type, and their slots do not
+    for work in ({"a": 7, "b": 4}, {"a": 1, "b": 1}):
+        batch, x, histories = engine.schedule(work, "array")
+        fields = (batch.query_lens, batch.computed_lens, batch.page_table)
+        batch = Batch(*(np.asarray(each).astype(dtype) for each in fields))
+        engine.expect(engine.runner.run(batch, x=x), histories)
+
+
+def test_a_hook_that_is_set_on_the_backend_object_is_called():
+    seen = []
+
+    def build(context):
+        backend = ReferenceBackend(context)
+        backend.fill = lambda metadata, step: seen.append(step.host.seq_lens[0])
+        return backend
+
+    engine = Engine([FULL], registry=registry_of(make_plugin("patched", build=build)))
+    for work in ({"a": 5}, {"a": 1}, {"a": 1}):
+        engine.step(work)
+    assert seen[-3:] == [5, 6, 7]
+
+
+def test_reshaping_a_result_in_place_does_not_change_the_next():
+    engine = Engine([FULL])
+    engine.step({"a": 3})
+    for _ in range(2):
+        batch, x, histories = engine.schedule({"a": 1})
+        engine.expect(out := engine.runner.run(batch, x=x), histories)
+        out.t_()

@@ -67,8 +67,8 @@ class Driver(abc.ABC):
         """Host bytes that `upload` can read without blocking."""
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
-    def upload(self, target: torch.Tensor, source: torch.Tensor, copied: Event) -> None:
-        """Queue a copy from a `host_buffer`, and record `copied` behind it."""
+    def upload(self, target: torch.Tensor, source: torch.Tensor, copied: Event | None) -> None:
+        """Queue a copy from a `host_buffer`, and record any event `copied` behind it."""
         target.copy_(source)
 
     def event(self) -> Event:

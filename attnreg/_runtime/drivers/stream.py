@@ -89,7 +89,8 @@ class StreamDriver(Driver):
 
     def upload(self, target: torch.Tensor, source: torch.Tensor, copied: Any) -> None:
         target.copy_(source, non_blocking=True)
-        copied.record(self._last_stream)
+        if copied is not None:
+            copied.record(self._last_stream)
 
     def event(self) -> Event:
         event: Event = self._module.Event()

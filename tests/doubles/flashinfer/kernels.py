@@ -32,7 +32,8 @@ class QueueDriver(RecordedDriver):
 
     def upload(self, target, source, copied):
         super().upload(target, source, copied)
-        copied.behind = set(machine.copies_in_flight)
+        if copied:
+            copied.behind = set(machine.copies_in_flight)
 
 
 class _Event:
