@@ -1,19 +1,16 @@
 """Standing between the runtime and a backend, to see what the backend's output cannot show."""
 
-import contextlib
 import math
-import warnings
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from attnreg._errors import HostReadError, PluginError
+from attnreg._errors import PluginError
 from attnreg._registry.hooks import hookimpl
 from attnreg._registry.plugin import Plugin
 from attnreg._runtime import Backend, BackendContext, Step
-from attnreg._runtime.drivers.watch import forbid_host_reads
 from attnreg._specs.config import Config
 from attnreg._specs.layers import Spec
 from attnreg._specs.report import BackendInfo, Refusal, Support
@@ -110,24 +107,3 @@ def _tensors(
 
 def _package(kind: type) -> str:
     return kind.__module__.partition(".")[0]
-
-
-@contextlib.contextmanager
-def no_host_reads(device: torch.device) -> Iterator[None]:
-    """A scope in which waiting for a tensor's values raises `HostReadError`."""
-    if device.type == "cpu":
-        with forbid_host_reads():
-            yield
-        return
-    module: Any = torch.get_device_module(device)
-    usual = module.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        module.set_sync_debug_mode("error")
-    try:
-        yield
-    except Exception as error:
-        if "called a synchronizing" in str(error):
-            raise HostReadError("an operation made the host wait for the device") from error
-        raise
-    finally:
-        module.set_sync_debug_mode(usual)

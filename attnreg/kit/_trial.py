@@ -12,12 +12,13 @@ import torch
 from attnreg._errors import AttnregError, HostReadError, describe
 from attnreg._registry.registry import Registry
 from attnreg._runtime import Driver, PreparedStep, Runner
+from attnreg._runtime.drivers.reads import forbid_host_reads
 from attnreg.kit._attention_rig import AttentionRig
 from attnreg.kit._report import Failure
 from attnreg.kit._rig import Staged
 from attnreg.kit._scenes import Scene
 from attnreg.kit._setups import Setup
-from attnreg.kit._spy import SpiedPlugin, Spy, no_host_reads
+from attnreg.kit._spy import SpiedPlugin, Spy
 from attnreg.kit._state_rig import StateRig
 
 Buffers: TypeAlias = dict[tuple[str, int], torch.Tensor]
@@ -135,7 +136,7 @@ class Trial:
         if len(steps) > 1 and self._driver.device.type == "cuda":
             torch.cuda._sleep(STALL_CYCLES)  # so that the host runs ahead
         try:
-            with no_host_reads(self._driver.device):
+            with forbid_host_reads(self._driver.device):
                 results = list(map(self._queue, steps, staged))
             if failure := self._moved(buffers) or self._memory_fault():
                 return _at(scenes[-1], failure)

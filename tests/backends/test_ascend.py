@@ -86,14 +86,14 @@ def test_switching_the_update_off_gives_wrong_output(fia, monkeypatch):
 
 
 def test_a_step_updates_each_task_of_its_own_graph_once_and_reads_nothing_back(device):
-    from attnreg._runtime.drivers.watch import forbid_host_reads
+    from attnreg._runtime.drivers.reads import forbid_host_reads
 
     engine = engine_on_npu(variants=["other"])
     engine.step({"a": 5, "b": 9})
     assert device.counts["updates"] == 0
     for steps, (names, variant) in enumerate([("ab", None), ("a", None), ("a", "other")], 1):
         batch, x, histories = engine.schedule(dict.fromkeys(names, 1), variant=variant)
-        with forbid_host_reads():
+        with forbid_host_reads(torch.device("cpu")):
             out = engine.runner.run(batch, x=x)
         engine.expect(out, histories)
         assert device.counts["updates"] == 3 * steps

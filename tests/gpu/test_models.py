@@ -1,6 +1,5 @@
 """transformers models under real graphs, against their own eager attention."""
 
-import contextlib
 import copy
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 
 import attnreg
 from attnreg import Batch, GraphMode
+from attnreg._runtime.drivers.reads import forbid_host_reads
 from attnreg.hf import Engine, generate
 from tests.support.models import greedy, llama_1b, random_prompts, tiny_model
 
@@ -38,15 +38,6 @@ class Case:
         return (logits.float() - self.exact).norm(dim=1) / self.exact.norm(dim=1)
 
 
-@contextlib.contextmanager
-def no_syncs():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 def run_steps(engine, prompts):
     """Every token's logits, request after request."""
     pages = -(-max(LENGTHS) // engine.plan.page_size)
@@ -56,7 +47,7 @@ def run_steps(engine, prompts):
         requests, lens = list(step), list(step.values())
         batch = Batch(lens, [done[r] for r in requests], table[requests], requests)
         tokens = [t for r in requests for t in prompts[r][done[r] : done[r] + step[r]]]
-        with no_syncs():
+        with forbid_host_reads(torch.device(DEVICE)):
             result = engine.step(batch, tokens)
         for request, rows in zip(requests, result.split(lens), strict=True):
             logits[request].append(rows)

@@ -8,6 +8,7 @@ import torch
 
 import attnreg
 from attnreg import Device, GraphMode
+from attnreg._runtime.drivers.reads import forbid_host_reads
 from tests.support.toy import FULL, SLIDING, STATE, Engine
 
 WORK = ({"a": 7, "b": 1, "c": 3}, {"a": 1, "b": 1, "c": 1}, {"a": 1, "d": 9}, {"d": 1}, {})
@@ -26,11 +27,8 @@ def test_steps_are_right_and_never_wait_for_the_device(mode, layers):
         for work in WORK:
             batch, x, histories = engine.schedule(work, table)
             x = x.tolist() if table == "lists" else x
-            torch.cuda.set_sync_debug_mode("error")
-            try:
+            with forbid_host_reads(torch.device("cuda")):
                 out = engine.runner.run(batch, x=x)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
             engine.expect(out, histories)
     engine.runner.verify()
 

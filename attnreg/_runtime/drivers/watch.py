@@ -48,11 +48,6 @@ def watch(watcher: Watcher) -> Iterator[None]:
         _watcher.reset(token)
 
 
-def forbid_host_reads() -> contextlib.AbstractContextManager[None]:
-    """A scope in which reading a tensor's values raises `HostReadError`."""
-    return watch(Watcher())
-
-
 def opaque(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """Call `function` as one kernel launch.
 

@@ -1,9 +1,7 @@
 """Finding the code that waits for the device, which no graph can hold."""
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,17 +9,15 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from attnreg._errors import HostReadError
-from attnreg._runtime.drivers.watch import forbid_host_reads, opaque
+from attnreg._runtime.drivers.reads import forbid_host_reads, is_host_read, with_host_reads
 from attnreg.hf._adapter.modules import intercept
 
 
 def reads_host(run: Callable[[], object], device: torch.device) -> bool:
     try:
-        with _forbidden(device):
+        with forbid_host_reads(device):
             run()
-    except Exception as error:
-        if not _is_read(error):
-            raise
+    except HostReadError:
         return True
     return False
 
@@ -36,16 +32,15 @@ def find_host_readers(
         try:
             return forward(*args, **kwargs)
         except Exception as error:
-            if not _is_read(error):
+            if not is_host_read(error):
                 raise
-            with _cuda_syncs(device, "default"):
-                result = opaque(forward, *args, **kwargs)
+            result = with_host_reads(device, functools.partial(forward, *args, **kwargs))
             if module is not root and not _has_fixed_form(result, tokens):
                 raise
         readers[module] = None
         return result
 
-    with intercept(root.modules(), watch), _forbidden(device):
+    with intercept(root.modules(), watch), forbid_host_reads(device):
         run()
     inner = {part for module in readers for part in module.modules() if part is not module}
     return [module for module in readers if module not in inner]
@@ -55,27 +50,3 @@ def _has_fixed_form(result: object, tokens: int) -> bool:
     """Host values, and sizes other than the batch's, may change from step to step."""
     leaves = (leaf for leaf in tree_leaves(result) if leaf is not None)
     return all(isinstance(leaf, torch.Tensor) and tokens in leaf.shape[:2] for leaf in leaves)
-
-
-def _forbidden(device: torch.device) -> AbstractContextManager[None]:
-    # CUDA's own check also sees blocking uploads, and the reads inside an operator.
-    return _cuda_syncs(device, "error") if device.type == "cuda" else forbid_host_reads()
-
-
-def _is_read(error: Exception) -> bool:
-    return isinstance(error, HostReadError) or "synchronizing CUDA operation" in str(error)
-
-
-@contextlib.contextmanager
-def _cuda_syncs(device: torch.device, mode: str) -> Iterator[None]:
-    if device.type != "cuda":
-        yield
-        return
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-        torch.cuda.set_sync_debug_mode(mode)
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)

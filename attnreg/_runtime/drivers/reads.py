@@ -1,0 +1,49 @@
+"""Catching code that makes the host wait for a tensor's values, on any device."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from attnreg._errors import HostReadError
+from attnreg._runtime.drivers.watch import Watcher, opaque, watch
+
+R = TypeVar("R")
+
+
+@contextlib.contextmanager
+def forbid_host_reads(device: torch.device) -> Iterator[None]:
+    """A scope in which a read raises. The error leaves it as a `HostReadError`."""
+    try:
+        # CUDA's own check also sees blocking uploads, and the reads inside an operator.
+        with _cuda_syncs("error") if device.type == "cuda" else watch(Watcher()):
+            yield
+    except Exception as error:
+        if is_host_read(error) and not isinstance(error, HostReadError):
+            raise HostReadError("an operation made the host wait for the device") from error
+        raise
+
+
+def is_host_read(error: Exception) -> bool:
+    """Whether an error that was caught inside `forbid_host_reads` is its doing."""
+    return isinstance(error, HostReadError) or "synchronizing CUDA operation" in str(error)
+
+
+def with_host_reads(device: torch.device, function: Callable[[], R]) -> R:
+    """Make one call to which the scope does not apply."""
+    with _cuda_syncs("default") if device.type == "cuda" else contextlib.nullcontext():
+        return opaque(function)
+
+
+@contextlib.contextmanager
+def _cuda_syncs(mode: str) -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
