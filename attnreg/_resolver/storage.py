@@ -4,13 +4,14 @@ import json
 from dataclasses import asdict, fields
 from typing import Any
 
-from attnreg._errors import ConfigError, describe
+from attnreg._errors import ConfigError
 from attnreg._resolver.plan import Choice, Downgrade, Group, Offer, Plan, Rejection
 from attnreg._specs.config import Config
 from attnreg._specs.device import Device
 from attnreg._specs.layers import AttentionSpec, Latent, Spec, StateSpec, StateTensor
 from attnreg._specs.modes import GraphMode
 from attnreg._specs.report import Support
+from attnreg._specs.saved import read_saved
 from attnreg._specs.validate import check_count
 
 SCHEMA = 1
@@ -57,17 +58,7 @@ def group_record(group: Group) -> dict[str, Any]:
 
 
 def plan_from_json(text: str | bytes) -> Plan:
-    try:
-        record = json.loads(text)
-        if record["schema"] != SCHEMA:
-            raise ConfigError(f"it has schema {record['schema']!r}; this attnreg reads {SCHEMA}")
-        return _plan(record)
-    except ConfigError as error:
-        raise ConfigError(f"cannot read the saved plan: {error}") from None
-    except KeyError as error:
-        raise ConfigError(f"cannot read the saved plan: it lacks the key {error}") from None
-    except (AttributeError, RecursionError, TypeError, ValueError) as error:
-        raise ConfigError(f"cannot read the saved plan: {describe(error)}") from error
+    return read_saved(text, SCHEMA, _plan, refusal="cannot read the saved plan")
 
 
 def _plan(record: dict[str, Any]) -> Plan:

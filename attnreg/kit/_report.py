@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from attnreg._errors import ConfigError, describe
+from attnreg._errors import ConfigError
 from attnreg._specs.device import Device
 from attnreg._specs.modes import GraphSupport
+from attnreg._specs.saved import read_saved
 from attnreg._specs.validate import check_flag, check_strings
 
 SCHEMA = 1
@@ -160,19 +161,10 @@ class Report:
         Raises:
             ConfigError: It is not such a report.
         """
-        try:
-            return cls._from_record(json.loads(text))
-        except ConfigError as error:
-            raise ConfigError(f"not a check report: {error}") from None
-        except KeyError as error:
-            raise ConfigError(f"not a check report: it lacks the key {error}") from None
-        except (AttributeError, RecursionError, TypeError, ValueError) as error:
-            raise ConfigError(f"not a check report: {describe(error)}") from error
+        return read_saved(text, SCHEMA, cls._from_record, refusal="not a check report")
 
     @classmethod
     def _from_record(cls, record: dict[str, Any]) -> Self:
-        if record["schema"] != SCHEMA:
-            raise ConfigError(f"it has schema {record['schema']!r}; this attnreg reads {SCHEMA}")
         device = Device(**record["device"])
         check_strings("its names", [record["backend"], device.name])
         check_strings("its versions", [each or "" for each in record["libraries"].values()])
