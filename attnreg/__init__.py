@@ -3,7 +3,7 @@
 Importing this package and resolving a plan load no torch. The runtime's names load it on first use.
 """
 
-import importlib
+import importlib.metadata
 from typing import TYPE_CHECKING
 
 from attnreg._errors import (
@@ -29,6 +29,8 @@ from attnreg._specs.modes import GraphMode, GraphSupport, resolve_mode
 from attnreg._specs.report import BackendInfo, CacheLayout, Padding, Refusal, Support
 
 if TYPE_CHECKING:
+    __version__: str
+
     from attnreg._runtime import (
         AttentionBackend,
         AttentionCall,
@@ -65,6 +67,8 @@ else:
     def __getattr__(name: str) -> object:
         if name in ("hf", "kit"):
             return importlib.import_module(f"attnreg.{name}")
+        if name == "__version__":
+            return importlib.metadata.version("attnreg")
         if name not in __all__:
             raise AttributeError(f"module 'attnreg' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module("attnreg._runtime"), name)

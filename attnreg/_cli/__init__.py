@@ -4,11 +4,11 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+import attnreg
 from attnreg._cli.backends import backends
 from attnreg._cli.check import check
 from attnreg._cli.explain import explain
@@ -30,7 +30,7 @@ def _options(
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
     if show_version:
-        print(version("attnreg"))
+        print(attnreg.__version__)
         raise typer.Exit
 
 

@@ -50,7 +50,8 @@ class StepTensors(NamedTuple):
         query_starts: `[requests + 1]`: each request's first token, then `tokens`.
         seq_lens: `[requests]`: lengths with the new tokens. See `Padding` for padding's.
         page_starts: `[requests + 1]`: where each request's pages start in `pages`, then the end.
-        pages: Kernel page ids, request after request. Entries past the end are stale.
+        pages: Kernel page ids, request after request. Entries past the end are stale. A page that
+            the engine has freed, having left a window, is replaced with the request's last.
         slots: `[tokens]`: `page * page_size + offset`; for padding, the scratch page's first.
         state_slots: `[requests]` in a state group: each one's slot; for padding, a scratch slot.
     """

@@ -143,7 +143,7 @@ def _kv_dtype(kv_dtype: object, dtype: str) -> str:
         return dtype
     name = dtype_name("kv_dtype", kv_dtype)
     if name != dtype and ITEM_BYTES[name] > 1:
-        raise ConfigError(f"kv_dtype must be the model's dtype ({dtype}) or fp8, not {name}")
+        raise ConfigError(f"kv_dtype must be auto, the model's dtype ({dtype}) or fp8, not {name}")
     return name
 
 

@@ -10,7 +10,7 @@ from attnreg._specs.validate import check_count, choose
 PLATFORMS = ("cpu", "cuda", "npu")
 # Older NPU stacks have 2,048 streams and spend at least one on each graph.
 _NPU_MAX_GRAPHS = 1800
-# For a bare `sm90`: at least as many as any real chip has, so that sizes are upper bounds.
+# At least as many multiprocessors as any real chip has.
 _MOST_SMS = 192
 
 
@@ -92,6 +92,11 @@ class Device:
             name = torch.get_device_module(where).get_device_name(where)
             return cls(name=name, platform="npu", max_graphs=_NPU_MAX_GRAPHS, detected=True)
         raise ConfigError(f"attnreg runs on cpu, cuda and npu devices, not on {where.type}")
+
+    @property
+    def max_sm_count(self) -> int:
+        """A bound to size buffers by: a plan also runs on larger chips of its capability."""
+        return max(self.sm_count, _MOST_SMS)
 
     def matches(self, other: "Device") -> bool:
         """Whether a plan made for this device holds on `other`."""

@@ -1,10 +1,11 @@
 """What the plugins on FlashInfer share: their common limits, and whether the library can run."""
 
 import importlib
-import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
+
+from packaging.version import Version
 
 from attnreg import Config
 
@@ -40,17 +41,13 @@ def why_unavailable(*, needs_cubins: bool) -> str | None:
         if isinstance(error, ModuleNotFoundError) and error.name == "flashinfer":
             return f"FlashInfer is not installed; run {INSTALL}"
         return f"FlashInfer fails to import ({type(error).__name__}: {error}); run {INSTALL}"
-    if _release(library.__version__) < _release(LEAST_VERSION):
+    if Version(library.__version__).release < Version(LEAST_VERSION).release:
         return f"FlashInfer {library.__version__} is older than {LEAST_VERSION}; run {INSTALL}"
     if not (library.jit.env.has_flashinfer_jit_cache() or _has_compiler(library)):
         return "FlashInfer finds no nvcc; install the CUDA toolkit, or flashinfer-jit-cache"
     if needs_cubins and not _has_cubins(library):
         return "the TRTLLM-gen kernels are not on this machine; run flashinfer download-cubin"
     return None
-
-
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
 def _has_compiler(library: Any) -> bool:

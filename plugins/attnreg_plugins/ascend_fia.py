@@ -1,8 +1,9 @@
 """Plugin for Huawei's fused infer attention (FIA), and for graphs on Ascend NPUs."""
 
 import importlib
-import re
 from collections.abc import Iterator
+
+from packaging.version import Version
 
 import attnreg
 from attnreg import (
@@ -17,8 +18,8 @@ from attnreg import (
     hookimpl,
 )
 
-LEAST_VERSION = (2, 11)
-INSTALL = 'pip install -U "torch-npu>={}.{}"'.format(*LEAST_VERSION)
+LEAST_VERSION = "2.11"
+INSTALL = f'pip install -U "torch-npu>={LEAST_VERSION}"'
 # The vendor's documents disagree on block sizes. This one alone meets them all.
 PAGE_SIZE = 128
 ITEM_BYTES = 2
@@ -79,8 +80,8 @@ def attnreg_unavailable() -> str | None:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
             return f"torch_npu is not installed; run {INSTALL}"
         return f"torch_npu fails to import ({error}); check the CANN toolkit, then run {INSTALL}"
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < LEAST_VERSION:
-        return "torch_npu {} is older than {}.{}; run {}".format(version, *LEAST_VERSION, INSTALL)
+    if Version(version).release < Version(LEAST_VERSION).release:
+        return f"torch_npu {version} is older than {LEAST_VERSION}; run {INSTALL}"
     return None
 
 

@@ -1,5 +1,7 @@
 """Plugin for attnreg's own Triton kernels."""
 
+from packaging.version import Version
+
 import attnreg
 from attnreg import (
     AttentionSpec,
@@ -75,7 +77,7 @@ def attnreg_unavailable(config: Config) -> str | None:
         return None
     if config.dtype == "bfloat16":
         return "Triton's interpreter, which runs it on the CPU, cannot compute in bfloat16"
-    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 7):
+    if Version(triton.__version__).release < (3, 7):
         return "the interpreter, which runs it on the CPU, needs Triton 3.7: pip install -U triton"
     return None
 

@@ -13,7 +13,6 @@ from attnreg import (
     Support,
     hookimpl,
 )
-from attnreg_backends.flashinfer.sizes import most_sms
 from attnreg_plugins._flashinfer import (
     DISTRIBUTION,
     GEN_WORKSPACE_BYTES,
@@ -106,4 +105,4 @@ def _xqa_limits(config: Config, spec: AttentionSpec) -> Iterator[str]:
 def _xqa_workspace_bytes(config: Config, spec: AttentionSpec) -> int:
     """Semaphores, then each multiprocessor's partial output for each tile of a request's rows."""
     rows = config.query_len * (spec.num_heads // spec.num_kv_heads) + XQA_TILE_ROWS
-    return XQA_SEMAPHORE_BYTES + most_sms(config) * rows * 2048
+    return XQA_SEMAPHORE_BYTES + config.device.max_sm_count * rows * 2048

@@ -61,9 +61,11 @@ def test_the_kit_passes(backend):
     passes(backend)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_the_kit_passes_with_other_layouts_and_shapes(backend):
-    passes(backend, thorough=True, only=FURTHER[backend])
+@pytest.mark.parametrize(
+    ("backend", "case"), [(backend, case) for backend in BACKENDS for case in FURTHER[backend]]
+)
+def test_the_kit_passes_with_other_layouts_and_shapes(backend, case):
+    passes(backend, thorough=True, only=[case])
 
 
 # The kit's batches are too small for the backends to choose these routes themselves.

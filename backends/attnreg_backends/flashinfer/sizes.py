@@ -9,11 +9,6 @@ MLA_WORK_ITEMS = 16384
 """The length of the MLA planner's lists, which it fills without a check."""
 
 
-def most_sms(config: Config) -> int:
-    """A bound on multiprocessors. A plan also runs on larger chips of its capability."""
-    return max(config.device.sm_count, 192)
-
-
 def splits_kv(config: Config, spec: AttentionSpec, tokens: int) -> bool:
     """Whether so few tokens may leave multiprocessors idle, unless FA2 splits their context."""
     return tokens * spec.num_heads < 2 * config.device.sm_count * TILE
@@ -21,7 +16,7 @@ def splits_kv(config: Config, spec: AttentionSpec, tokens: int) -> bool:
 
 def partial_bytes(config: Config, spec: AttentionSpec) -> int:
     """Room for FA2's partial outputs: two tiles to a multiprocessor, in float32 with their sums."""
-    tiles = max(2 * most_sms(config), spec.num_kv_heads)
+    tiles = max(2 * config.device.max_sm_count, spec.num_kv_heads)
     if config.mode is GraphMode.FULL:
         # A mixed graph also reserves a part-filled tile for each request.
         requests = min(config.max_seqs, 2 * config.device.sm_count * TILE // spec.num_heads)
@@ -35,16 +30,16 @@ def schedule_bytes(
     """Room for the schedule of any batch with at most these tokens and requests."""
     if family == "fa3":
         entries = 7 * spec.num_heads * min(tokens // TILE + requests, 4096) + 7 * requests
-        entries += most_sms(config)
+        entries += config.device.max_sm_count
     else:
         tiles = tokens * (spec.num_heads // spec.num_kv_heads) // 16 + requests
-        entries = 4 * max(tiles, 2 * most_sms(config)) + requests
+        entries = 4 * max(tiles, 2 * config.device.max_sm_count) + requests
     return 4 * (entries + tokens) + 1024
 
 
 def mla_partial_bytes(config: Config, rank: int) -> int:
     """Room for the MLA kernels' partial outputs: 128 rows to a multiprocessor."""
-    return most_sms(config) * TILE * (2 * rank + 4) + 1024
+    return config.device.max_sm_count * TILE * (2 * rank + 4) + 1024
 
 
 def mla_work_items(config: Config, spec: AttentionSpec) -> int:
@@ -53,4 +48,4 @@ def mla_work_items(config: Config, spec: AttentionSpec) -> int:
     requests = min(config.max_seqs, tokens)
     # Tiles are half the size where requests average no more than half a tile.
     tiles = max(tokens * spec.num_heads // TILE, requests) + requests
-    return tiles + most_sms(config)
+    return tiles + config.device.max_sm_count

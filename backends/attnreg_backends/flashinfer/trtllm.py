@@ -7,7 +7,6 @@ import torch
 
 from attnreg import AttentionCall, BackendContext, Step
 from attnreg_backends.flashinfer.base import LibraryBackend, aligned
-from attnreg_backends.flashinfer.sizes import most_sms
 
 # Some of the kernels read a row of the page table this many tokens at a time.
 TABLE_TOKENS = 128
@@ -28,14 +27,7 @@ class _TableBackend(LibraryBackend[None]):
         self._tables = torch.empty(entries, dtype=torch.int32, device=self.device)
 
     def derive(self, metadata: None, step: Step) -> None:
-        device, width = step.device, self._width(step.shape.max_seq_len)
-        table = device.page_table(width)
-        if self.spec.window:
-            # The kernels load whole tiles, and with them pages that the engine may have freed.
-            # They multiply those by zero, so send them to the first page in use, which is finite.
-            first_seen = device.seq_lens - device.query_starts.diff() - self.window_left
-            first_page = first_seen[:, None] // self.context.page_size
-            table = table.gather(1, torch.arange(width, device=self.device).maximum(first_page))
+        table = step.device.page_table(self._width(step.shape.max_seq_len))
         self._table = self._tables[: table.numel()].view_as(table).copy_(table)
 
     def _width(self, tokens: int) -> int:
@@ -89,7 +81,7 @@ class _GenBackend(_TableBackend):
         super().__init__(context)
         config = context.config
         # Not in the workspace: these must stay zero, and other groups use that as scratch.
-        counters = max(config.max_seqs * self.spec.num_heads, most_sms(config)) + 8
+        counters = max(config.max_seqs * self.spec.num_heads, config.device.max_sm_count) + 8
         self._counters = torch.zeros(4 * counters, dtype=torch.uint8, device=self.device)
 
     def _arguments(self, step: Step, call: AttentionCall) -> dict[str, Any]:
