@@ -13,11 +13,12 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # it is run as a script, from anywhere
 
-from tests.benchmarks import kernels, models
+from tests.benchmarks import kernels, models, shapes
 
 CASES = kernels.CASES | models.CASES
 FIGURES = {
     "host-by-requests": lambda: {count: kernels.host_step_us(count) for count in (1, 64, 1024)},
+    "shapes": shapes.other_shapes,
     "capture": models.capture_costs,
 }
 
