@@ -4,11 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import torch
-
 from attnreg._runtime.dispatch import GraphKey
 from attnreg._runtime.runtime import PreparedStep, Runtime
-from attnreg._runtime.tensors import Inputs, Result, TokenInput
+from attnreg._runtime.tensors import CheckedInputs, Inputs, Result, TokenInput
 from attnreg._specs.modes import GraphMode
 
 if TYPE_CHECKING:
@@ -31,7 +29,7 @@ class Model:
         self.inputs = Inputs(inputs, runtime.plan.config.step_tokens, runtime.driver)
         self.compiled: CompiledModel | None = None
 
-    def load(self, step: PreparedStep, checked: Mapping[str, torch.Tensor]) -> None:
+    def load(self, step: PreparedStep, checked: CheckedInputs) -> None:
         self.runtime.load(step)
         self.inputs.load(checked, step.num_tokens, step.padded_tokens)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
@@ -13,6 +14,9 @@ from attnreg._runtime.drivers.base import Driver
 from attnreg._runtime.upload import FirstRows, Upload
 
 RESERVED_NAMES = ("positions", "variant")
+
+CheckedInputs: TypeAlias = Mapping[str, torch.Tensor | npt.NDArray[np.uint8]]
+"""Each input as a tensor on the device, or as its bytes on the host."""
 
 
 @dataclass(frozen=True)
@@ -56,14 +60,13 @@ class Inputs:
                 for name, each in declared.items()
             }
 
-    def check(self, given: Mapping[str, Any], tokens: int) -> dict[str, torch.Tensor]:
-        """The inputs as tensors. Lists and arrays stay on the host for now."""
+    def check(self, given: Mapping[str, Any], tokens: int) -> CheckedInputs:
         if given.keys() != self.declared.keys():
             raise StepError(f"the inputs are {list(self.declared)}; the step has {list(given)}")
-        checked = {}
+        checked: dict[str, Any] = {}
         for name, value in given.items():
             wanted, device = self.declared[name], self._driver.device
-            if not isinstance(value, torch.Tensor):
+            if on_host := not isinstance(value, torch.Tensor):
                 value = _from_host(name, value, wanted)
             elif value.device != device:
                 raise StepError(
@@ -75,23 +78,30 @@ class Inputs:
                     f"{name} must be {wanted.dtype} of shape {(tokens, *wanted.shape)}, as "
                     f"query_lens add up to {tokens}; it is {value.dtype} of {tuple(value.shape)}"
                 )
-            checked[name] = value.detach() if value.requires_grad else value
+            value = value.detach() if value.requires_grad else value
+            checked[name] = _bytes(value).numpy() if on_host else value
         return checked
 
-    def load(self, checked: Mapping[str, torch.Tensor], tokens: int, padded: int) -> None:
+    def load(self, checked: CheckedInputs, tokens: int, padded: int) -> None:
         """Queue the copies, and reset the padding, which the model may have written to."""
         for name, rows in self._buffers.items():
-            if tokens and checked[name].is_cpu == rows.tensor.is_cpu:
-                rows[tokens].copy_(checked[name])
-            elif tokens:
-                if name not in self._uploads:
-                    self._uploads[name] = Upload(_bytes(rows.tensor), self._driver)
-                self._uploads[name].send(_bytes(checked[name]).numpy())
+            if tokens:
+                if isinstance(value := checked[name], np.ndarray):
+                    self._upload(name).send(value)
+                else:
+                    rows[tokens].copy_(value)
             if padded > tokens:
                 rows.tensor[tokens:padded].fill_(self.declared[name].padding)
 
     def views(self, tokens: int) -> dict[str, torch.Tensor]:
         return {name: rows.tensor[:tokens] for name, rows in self._buffers.items()}
+
+    def _upload(self, name: str) -> Upload:
+        """Made at first use: most inputs never come from the host, and need no pinned memory."""
+        if name not in self._uploads:
+            with torch.inference_mode(False):
+                self._uploads[name] = Upload(_bytes(self._buffers[name].tensor), self._driver)
+        return self._uploads[name]
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:

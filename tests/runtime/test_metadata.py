@@ -174,3 +174,11 @@ def test_reshaping_a_result_in_place_does_not_change_the_next():
         batch, x, histories = engine.schedule({"a": 1})
         engine.expect(out := engine.runner.run(batch, x=x), histories)
         out.t_()
+
+
+def test_host_inputs_work_in_and_out_of_inference_mode():
+    engine = Engine([FULL])
+    for inference in (True, False, True):
+        batch, x, histories = engine.schedule({"a": 3})
+        with torch.inference_mode(inference):
+            engine.expect(engine.runner.run(batch, x=x.tolist()), histories)
