@@ -72,3 +72,14 @@ def test_a_max_seq_len_taken_from_the_captured_step_fails_the_kit(monkeypatch):
     monkeypatch.setattr(TrtllmGenBackend, "attend", stale)
     (failure,) = flashinfer.check("trtllm", "b200", only=["decode"]).failures
     assert "past the max_seq_len" in failure.detail
+
+
+@pytest.mark.parametrize("device", ["b200", "h100"])
+def test_a_listed_page_that_has_left_the_window_is_not_read(device):
+    with on_the_double(device) as (start, _):
+        engine = start([SLIDING], backend="trtllm")
+        for _ in range((engine.plan.page_size + SLIDING.window) // 8 + 1):
+            engine.step({"a": 8})
+        kv, first = engine.cache.kv[0], engine.pages["a"][0]
+        kv.keys[first] = kv.values[first] = float("nan")
+        engine.step({"a": 1})

@@ -27,7 +27,14 @@ class _TableBackend(LibraryBackend[None]):
         self._tables = torch.empty(entries, dtype=torch.int32, device=self.device)
 
     def derive(self, metadata: None, step: Step) -> None:
-        table = step.device.page_table(self._width(step.shape.max_seq_len))
+        device, width = step.device, self._width(step.shape.max_seq_len)
+        table = device.page_table(width)
+        if self.spec.window:
+            # The kernels load whole tiles, and weigh by zero the pages that have left the window.
+            # A table may still list one whose memory has been reused, so send them to one in use.
+            first_seen = device.seq_lens - device.query_starts.diff() - self.window_left
+            first_page = first_seen[:, None] // self.context.page_size
+            table = table.gather(1, torch.arange(width, device=self.device).maximum(first_page))
         self._table = self._tables[: table.numel()].view_as(table).copy_(table)
 
     def _width(self, tokens: int) -> int:
