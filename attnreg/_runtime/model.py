@@ -1,18 +1,30 @@
-"""A forward function, tied to the buffers that it reads its arguments from."""
+"""A forward function with its buffers, its compiled code and its graphs."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
 
 from attnreg._runtime.dispatch import GraphKey
 from attnreg._runtime.runtime import PreparedStep, Runtime
-from attnreg._runtime.tensors import CheckedInputs, Inputs, Result, TokenInput
+from attnreg._runtime.tensors import CheckedInputs, Inputs, Outputs, Result, TokenInput
 from attnreg._specs.modes import GraphMode
 
 if TYPE_CHECKING:
     from attnreg._runtime.compile.model import CompiledModel
 
 Forward: TypeAlias = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Captured:
+    """One key's `Capture.program`, where it leaves its result, and the memory that it needs."""
+
+    program: list[Callable[[], object]]
+    result: Result
+    buffers: list[torch.Tensor]
 
 
 class Model:
@@ -26,7 +38,10 @@ class Model:
         self, forward: Forward, inputs: Mapping[str, TokenInput], runtime: Runtime
     ) -> None:
         self.forward, self.runtime = forward, runtime
-        self.inputs = Inputs(inputs, runtime.plan.config.step_tokens, runtime.driver)
+        plan = runtime.plan
+        self.inputs = Inputs(inputs, plan.config.step_tokens, runtime.driver)
+        self.outputs = Outputs(max((0, *plan.decode_sizes, *plan.mixed_sizes)))
+        self.graphs: dict[GraphKey, Captured] = {}
         self.compiled: CompiledModel | None = None
 
     def load(self, step: PreparedStep, checked: CheckedInputs) -> None:
@@ -51,6 +66,10 @@ class Model:
         self.load(step, {})
         with self.runtime.forward(step):
             yield self._arguments(step)
+
+    def close(self) -> None:
+        """Let go of all memory, though a traceback may still hold this object."""
+        del self.inputs, self.outputs, self.graphs, self.compiled
 
     def _arguments(self, step: PreparedStep) -> dict[str, Any]:
         arguments: dict[str, Any] = self.inputs.views(step.padded_tokens)

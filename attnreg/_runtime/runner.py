@@ -20,7 +20,7 @@ from attnreg._runtime.dispatch import GraphKey
 from attnreg._runtime.drivers.base import Driver
 from attnreg._runtime.model import Forward, Model
 from attnreg._runtime.runtime import PreparedStep, Runtime
-from attnreg._runtime.startup import Captured, start
+from attnreg._runtime.startup import start
 from attnreg._runtime.stats import Stats, count_step
 from attnreg._runtime.tensors import TokenInput
 from attnreg._runtime.verify import Probe
@@ -72,7 +72,6 @@ class Runner:
         self.plan, self.cache, self.stats = plan, cache, Stats()
         self._has_peers = data_parallel is not None
         self._model: Model | None = None
-        self._graphs: dict[GraphKey, Captured] = {}
         self._runtime = Runtime(
             plan,
             cache,
@@ -84,7 +83,7 @@ class Runner:
         )
         try:
             self._model = Model(forward, inputs or {}, self._runtime)
-            self._graphs = start(self._model, self.stats, split_ops, compiler, progress)
+            start(self._model, self.stats, split_ops, compiler, progress)
         except BaseException:
             self.close()
             raise
@@ -157,8 +156,9 @@ class Runner:
 
     def close(self) -> None:
         """Release the graphs, their pool and all buffers. The cache stays the caller's."""
-        self._graphs.clear()
-        self._model = None
+        if self._model:
+            self._model.close()
+            self._model = None
         self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -181,7 +181,7 @@ class Runner:
                 result = model.call(code, step)
             # Out of inference mode, so that callers can write to it, as they can to a graph's.
             return tree_map_only(torch.Tensor, torch.clone, result.first_rows(step.num_tokens))
-        captured = self._graphs[step.key]
+        captured = model.graphs[step.key]
         if step.mode is GraphMode.FULL:
             captured.program[0]()
         else:

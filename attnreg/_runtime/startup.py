@@ -1,11 +1,8 @@
 """A runner's start: warm-up, compiling, and the capture of every graph."""
 
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 
-import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
@@ -14,45 +11,34 @@ from attnreg._runtime.capture import Capture
 from attnreg._runtime.compile.partition import SplitOps
 from attnreg._runtime.compile.stitch import PieceCompiler
 from attnreg._runtime.dispatch import GraphKey
-from attnreg._runtime.model import Model
+from attnreg._runtime.model import Captured, Model
 from attnreg._runtime.stats import Stats
-from attnreg._runtime.tensors import Outputs, Result
+from attnreg._runtime.tensors import Result
 from attnreg._specs.modes import GraphMode
-
-
-@dataclass(frozen=True)
-class Captured:
-    """One key's `Capture.program`, where it leaves its result, and the memory that it needs."""
-
-    program: list[Callable[[], object]]
-    result: Result
-    buffers: list[torch.Tensor]
 
 
 def start(
     model: Model, stats: Stats, split_ops: SplitOps, compiler: PieceCompiler | None, progress: bool
-) -> dict[GraphKey, Captured]:
+) -> None:
     """Do all that must never happen during a step."""
     started, runtime = time.perf_counter(), model.runtime
-    plan, graphs = runtime.plan, {}
-    outputs = Outputs(max((0, *plan.decode_sizes, *plan.mixed_sizes)))
+    config = runtime.plan.config
     with _progress_bar(progress) as bar, runtime.driver.capturing():
         _warm_up_eager_steps(model)
-        if plan.config.compile:
+        if config.compile:
             from attnreg._runtime.compile.model import CompiledModel  # imports Dynamo
 
-            model.compiled = CompiledModel(model.forward, plan.config, stats, split_ops, compiler)
+            model.compiled = CompiledModel(model.forward, config, stats, split_ops, compiler)
             task = bar.add_task("Compiling", total=None)
             model.compiled.compile(model.dummy_step, runtime.keys)
             bar.remove_task(task)
         for key in bar.track(runtime.keys, description="Capturing graphs"):
             try:
-                graphs[key] = _capture(model, key, outputs, stats)
+                model.graphs[key] = _capture(model, key, stats)
             except Exception as error:
                 kind = HostReadError if isinstance(error, HostReadError) else CaptureError
                 raise kind(f"cannot capture {key}: {describe(error)}") from error
     stats.capture_seconds = time.perf_counter() - started - stats.compile_seconds
-    return graphs
 
 
 def _warm_up_eager_steps(model: Model) -> None:
@@ -64,14 +50,14 @@ def _warm_up_eager_steps(model: Model) -> None:
                 Result(model.forward(**arguments), config.query_len)
 
 
-def _capture(model: Model, key: GraphKey, outputs: Outputs, stats: Stats) -> Captured:
+def _capture(model: Model, key: GraphKey, stats: Stats) -> Captured:
     runtime = model.runtime
     step = runtime.prepare_capture(key)
     code = model.code_for(step)
     model.load(step, {})
     # Libraries pick and build kernels for each new shape, which cannot be done in a capture.
     with runtime.forward(step):
-        outputs.store(model.call(code, step))
+        model.outputs.store(model.call(code, step))
     model.inputs.load({}, 0, key.tokens)
 
     piecewise, stitched = key.mode is GraphMode.PIECEWISE, code is not model.forward
@@ -83,7 +69,7 @@ def _capture(model: Model, key: GraphKey, outputs: Outputs, stats: Stats) -> Cap
         result = model.call(code, step)
         if any(leaf is not None for leaf in result.leaves):
             capture.resume()  # compiled code may end on an eager piece
-        outputs.store(result)
+        model.outputs.store(result)
     stats.graphs += capture.graphs
     return Captured(capture.program, result, capture.buffers)
 

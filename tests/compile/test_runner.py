@@ -89,7 +89,7 @@ def test_layers_with_nothing_between_them_make_no_graph_and_keep_padding_finite(
 
 def test_full_graphs_clear_no_output():
     engine = compiled_engine(mode="FULL")
-    for captured in engine.runner._graphs.values():
+    for captured in engine.runner._model.graphs.values():
         calls = [call.function for call in captured.program[0].__self__.calls]
         assert torch.ops.aten.zero_.default not in calls
 
@@ -99,7 +99,9 @@ def test_listed_operators_run_between_piecewise_graphs(mode):
     wrap = after(lambda out: OPS.pair(out)[0] - 1)
     engine = compiled_engine(wrap=wrap, split_ops=[OPS.pair], mode=mode, mixed_sizes=[16])
     run_steps(engine)
-    program = engine.runner._graphs[attnreg.GraphKey(GraphMode[mode], 16, False, None)].program
+    program = engine.runner._model.graphs[
+        attnreg.GraphKey(GraphMode[mode], 16, False, None)
+    ].program
     assert len(program) == {"FULL": 1, "PIECEWISE": 7}[mode]
 
 

@@ -139,3 +139,21 @@ def test_verify_catches_lengths_frozen_at_capture():
     engine = Engine(registry=registry_of(make_plugin("stale", build=Stale)))
     with pytest.raises(attnreg.VerificationError, match="FULL decode graph"):
         engine.runner.verify()
+
+
+def test_a_failed_capture_frees_its_graphs_while_the_error_is_still_held():
+    graphs = []
+
+    class Driver(attnreg.RecordedDriver):
+        def end(self, *, run=False):
+            graphs.append(weakref.ref(graph := super().end(run=run)))
+            return graph
+
+    def failing(model):
+        return lambda positions, x: 1 / 0 if len(x) == 2 else model(positions, x)
+
+    with pytest.raises(attnreg.CaptureError, match="of 2 tokens") as held:
+        Engine(wrap=failing, runner={"driver": Driver()})
+    gc.collect()
+    assert held.value.__traceback__
+    assert {graph() for graph in graphs} == {None}
