@@ -60,6 +60,18 @@ def test_a_call_that_the_trace_would_freeze_wrongly_leaves_the_model_uncompiled(
         run_steps(compiled_engine([FULL], wrap=after(change), uncapturable=["it"]))
 
 
+def test_a_flag_that_follows_the_token_count_is_not_frozen():
+    def halves_one_token(out):
+        doubled = out * (1 + (out.shape[0] == 1) * torch.ones(()))
+        return eagerly(lambda x, alone: x / (1 + alone), doubled, out.shape[0] == 1)
+
+    wrap = after(halves_one_token)
+    engine = compiled_engine([FULL], wrap=wrap, uncapturable=["it"], mixed_sizes=[1, 8])
+    for work in ({"a": 5}, {"a": 1}):
+        engine.step(work)
+    assert engine.runner.stats.compiled_steps == 2
+
+
 def test_a_shape_that_the_rehearsal_did_not_show_is_refused():
     wrap = after(lambda out: out + 0 * eagerly(lambda x: x[:2].clone(), out).sum())
     engine = compiled_engine([FULL], wrap=wrap, mode="NONE")

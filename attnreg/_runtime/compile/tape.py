@@ -43,6 +43,7 @@ class Call:
     Attributes:
         tensors: Where the tensors lie among the arguments' leaves.
         integers: Likewise.
+        flags: The booleans among the frozen leaves, by place.
         results: What it returns, with a `Blank` for each tensor.
     """
 
@@ -53,6 +54,7 @@ class Call:
         self.integers = [at for at, leaf in enumerate(leaves) if type(leaf) is int]
         variable = {*self.tensors, *self.integers}
         self._frozen = {at: leaf for at, leaf in enumerate(leaves) if at not in variable}
+        self.flags = {at: leaf for at, leaf in enumerate(leaves) if type(leaf) is bool}
         self.results = tree_map_only(torch.Tensor, Blank.like, results)
         self.handle = id(self)
         CALLS[self.handle] = self
@@ -140,6 +142,10 @@ class Tape:
         assert self.calls is not None
         call, leaves, outs = self.calls[self.played], tree_leaves(arguments), []
         self.played += 1
+        for at, flag in call.flags.items():
+            # A flag may follow from the token count. Testing it leaves a guard to say so.
+            if bool(leaves[at]) is not flag:
+                raise CaptureError("a flag passed through eagerly differs from its rehearsal")
 
         def allocate(leaf: Any) -> Any:
             if not isinstance(leaf, Blank):
