@@ -26,7 +26,6 @@ class Lane:
 
     Attributes:
         kv: The cache by layer, in the kernel's pages.
-        has_replay_hook: Whether the backend does anything on the host before a replay.
     """
 
     def __init__(
@@ -43,10 +42,12 @@ class Lane:
             raise PluginError(f"{self._name}: {error}") from error.__cause__
         if not isinstance(self.backend, Backend):
             raise PluginError(f"{plugin.name} built {self.backend!r}, not an attnreg.Backend")
-        hooks = [
-            getattr(hook, "__func__", hook) for hook in (self.backend.replay, self.backend.fill)
-        ]
-        self.has_replay_hook = hooks != [Backend.replay, Backend.fill]
+
+    @property
+    def has_replay_hook(self) -> bool:
+        """Whether the backend does anything on the host before a replay."""
+        hooks = (self.backend.replay, self.backend.fill)
+        return [getattr(hook, "__func__", hook) for hook in hooks] != [Backend.replay, Backend.fill]
 
     def load(self, step: Step, key: GraphKey | None) -> "LoadedLane":
         """Run the hook that the step calls for."""

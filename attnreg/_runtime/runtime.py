@@ -153,6 +153,8 @@ class Runtime:
             eager: Make the same step for running with no graph.
         """
         self._check_open()
+        if key.mode is not GraphMode.NONE and key not in self.keys:
+            raise StepError(f"{key} is not one of the plan's")
         checker = BatchChecker(self.plan, self._capacity, self.driver.device, on_scratch=True)
         checked = checker.check(batch or Batch((), ()))
         if checked.lengths.tokens > key.tokens or key.decode > checked.decode:

@@ -9,7 +9,7 @@ import torch
 from attnreg._runtime.drivers.base import Driver
 
 # Pinned buffers come in two banks of this many. The host waits when it is a bank or more ahead.
-_BANK = 4
+_BANK = 2
 # Sizes are rounded up to this many elements, so that growing requests reuse the same views.
 _GRAIN = 1024
 

@@ -156,12 +156,11 @@ def test_arrays_of_any_integer_type_give_the_same_step(dtype):
 def test_a_hook_that_is_set_on_the_backend_object_is_called():
     seen = []
 
-    def build(context):
-        backend = ReferenceBackend(context)
-        backend.fill = lambda metadata, step: seen.append(step.host.seq_lens[0])
-        return backend
+    class Late(ReferenceBackend):
+        def allocate(self, step):
+            self.fill = lambda metadata, step: seen.append(step.host.seq_lens[0])
 
-    engine = Engine([FULL], registry=registry_of(make_plugin("patched", build=build)))
+    engine = Engine([FULL], registry=registry_of(make_plugin("late", build=Late)))
     for work in ({"a": 5}, {"a": 1}, {"a": 1}):
         engine.step(work)
     assert seen[-3:] == [5, 6, 7]
@@ -182,3 +181,10 @@ def test_host_inputs_work_in_and_out_of_inference_mode():
         batch, x, histories = engine.schedule({"a": 3})
         with torch.inference_mode(inference):
             engine.expect(engine.runner.run(batch, x=x.tolist()), histories)
+
+
+def test_a_graph_that_is_not_the_plans_is_refused():
+    plan = Engine([FULL]).plan
+    runtime = attnreg.Runtime(plan, attnreg.Cache.allocate(plan, 8))
+    with pytest.raises(attnreg.StepError, match="not one of the plan's"):
+        runtime.prepare_capture(attnreg.GraphKey(attnreg.GraphMode.FULL, 16, True, None))

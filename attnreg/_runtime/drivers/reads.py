@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,8 +17,8 @@ R = TypeVar("R")
 def forbid_host_reads(device: torch.device) -> Iterator[None]:
     """A scope in which a read raises. The error leaves it as a `HostReadError`."""
     try:
-        # CUDA's own check also sees blocking uploads, and the reads inside an operator.
-        with _cuda_syncs("error") if device.type == "cuda" else watch(Watcher()):
+        # A device's own check also sees blocking uploads, and the reads inside an operator.
+        with watch(Watcher()) if device.type == "cpu" else _syncs(device, "error"):
             yield
     except Exception as error:
         if is_host_read(error) and not isinstance(error, HostReadError):
@@ -28,22 +28,23 @@ def forbid_host_reads(device: torch.device) -> Iterator[None]:
 
 def is_host_read(error: Exception) -> bool:
     """Whether an error that was caught inside `forbid_host_reads` is its doing."""
-    return isinstance(error, HostReadError) or "synchronizing CUDA operation" in str(error)
+    return isinstance(error, HostReadError) or "called a synchronizing" in str(error)
 
 
 def with_host_reads(device: torch.device, function: Callable[[], R]) -> R:
     """Make one call to which the scope does not apply."""
-    with _cuda_syncs("default") if device.type == "cuda" else contextlib.nullcontext():
+    with contextlib.nullcontext() if device.type == "cpu" else _syncs(device, "default"):
         return opaque(function)
 
 
 @contextlib.contextmanager
-def _cuda_syncs(mode: str) -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
+def _syncs(device: torch.device, mode: str) -> Iterator[None]:
+    module: Any = torch.get_device_module(device)
+    before = module.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-        torch.cuda.set_sync_debug_mode(mode)
+        module.set_sync_debug_mode(mode)
     try:
         yield
     finally:
-        torch.cuda.set_sync_debug_mode(before)
+        module.set_sync_debug_mode(before)
