@@ -20,7 +20,7 @@ from attnreg._runtime.ops import attention, eagerly, recurrent, without_cache
 from attnreg._runtime.runner import Runner
 from attnreg._runtime.runtime import PreparedStep, Runtime
 from attnreg._runtime.stats import Stats
-from attnreg._runtime.step import Step, StepShape, StepTensors
+from attnreg._runtime.step import HostLengths, Step, StepShape, StepTensors
 from attnreg._runtime.tensors import TokenInput
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "Cache",
     "Driver",
     "GraphKey",
+    "HostLengths",
     "KVCache",
     "Mixer",
     "Partition",

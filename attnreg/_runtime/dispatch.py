@@ -1,6 +1,7 @@
 """Which graph a batch replays."""
 
 import bisect
+import functools
 from typing import NamedTuple
 
 from attnreg._resolver.plan import Plan
@@ -63,7 +64,7 @@ class Dispatcher:
             (key.tokens, key.variant): Route(key, key.tokens) for key in self.keys if key.decode
         }
 
-    @property
+    @functools.cached_property
     def keys(self) -> list[GraphKey]:
         """Every graph to capture, largest first, so that the others fit in its memory."""
         shapes = [(GraphMode.FULL, size, True) for size in self._plan.decode_sizes]

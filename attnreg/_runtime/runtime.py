@@ -108,7 +108,7 @@ class Runtime:
     def keys(self) -> list[GraphKey]:
         """Every graph that steps may be dispatched to, in the order to capture them in."""
         self._check_open()
-        return self._dispatcher.keys
+        return list(self._dispatcher.keys)
 
     def prepare(
         self, batch: Batch, *, check: Callable[[int], object] | None = None

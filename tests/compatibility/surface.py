@@ -1,5 +1,6 @@
 """The public surface, one fact a line. `python -m tests.compatibility.surface` prints it."""
 
+import ast
 import contextlib
 import dataclasses
 import enum
@@ -17,11 +18,11 @@ from attnreg._registry import hooks
 from attnreg._registry.plugin import Plugin
 from attnreg._registry.registry import LoadFailure
 from attnreg._resolver.plan import Choice, Offer, Rejection
-from attnreg._runtime.step import HostLengths
 from tests.support.models import tiny_config
 
 # Programs reach these through public attributes, and never need their names.
-REACHABLE = (Choice, Offer, Rejection, Plugin, LoadFailure, HostLengths)
+REACHABLE = (Choice, Offer, Rejection, Plugin, LoadFailure)
+MADE_BY_ATTNREG = (attnreg.PreparedStep, Plugin)
 # Under these JSON keys, the next keys are data, such as backends' names.
 NAMED_BY_DATA = {"rejected", "reports", "libraries"}
 
@@ -36,15 +37,27 @@ def signature(name, function):
             yield f"{name}({where}: {each.name} {default})"
 
 
+def assigned(cls):
+    """The attributes that its methods set."""
+    for node in ast.walk(ast.parse(inspect.getsource(cls))):
+        match node:
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name
+
+
 def members(name, cls):
     bases = [base.__name__ for base in cls.__mro__[1:] if base.__name__ in attnreg.__all__]
     yield from (f"{name} is a {base}" for base in bases)
     if issubclass(cls, enum.Enum):
         yield from (f"{name}.{each.name} = {each.value!r}" for each in cls)
-    elif inspect.isfunction(cls.__init__) or issubclass(cls, tuple):
+    elif cls not in MADE_BY_ATTNREG and (
+        inspect.isfunction(cls.__init__) or issubclass(cls, tuple)
+    ):
         yield from signature(name, cls)
     fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    for member in dict.fromkeys([*fields, *vars(cls)]):
+    for member in dict.fromkeys(
+        [*fields, *vars(cls), *inspect.get_annotations(cls), *assigned(cls)]
+    ):
         value = inspect.getattr_static(cls, member, None)
         if member.startswith("_") or isinstance(value, cls):
             continue

@@ -60,12 +60,13 @@ def test_a_call_that_the_trace_would_freeze_wrongly_leaves_the_model_uncompiled(
         run_steps(compiled_engine([FULL], wrap=after(change), uncapturable=["it"]))
 
 
-def test_a_flag_that_follows_the_token_count_is_not_frozen():
-    def halves_one_token(out):
-        doubled = out * (1 + (out.shape[0] == 1) * torch.ones(()))
-        return eagerly(lambda x, alone: x / (1 + alone), doubled, out.shape[0] == 1)
+@pytest.mark.parametrize("rule", [lambda n: n == 1, lambda n: 1.0 * torch.sym_max(2 - n, 0)])
+def test_a_value_that_differs_only_for_one_token_is_not_frozen(rule):
+    def add_the_difference(out):
+        rows = out.shape[0]
+        return eagerly(lambda x, alone: x + (alone - (len(x) == 1)), out, rule(rows))
 
-    wrap = after(halves_one_token)
+    wrap = after(add_the_difference)
     engine = compiled_engine([FULL], wrap=wrap, uncapturable=["it"], mixed_sizes=[1, 8])
     for work in ({"a": 5}, {"a": 1}):
         engine.step(work)

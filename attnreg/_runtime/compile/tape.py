@@ -43,7 +43,7 @@ class Call:
     Attributes:
         tensors: Where the tensors lie among the arguments' leaves.
         integers: Likewise.
-        flags: The booleans among the frozen leaves, by place.
+        scalars: The booleans and floats among the frozen leaves, by place.
         results: What it returns, with a `Blank` for each tensor.
     """
 
@@ -54,7 +54,7 @@ class Call:
         self.integers = [at for at, leaf in enumerate(leaves) if type(leaf) is int]
         variable = {*self.tensors, *self.integers}
         self._frozen = {at: leaf for at, leaf in enumerate(leaves) if at not in variable}
-        self.flags = {at: leaf for at, leaf in enumerate(leaves) if type(leaf) is bool}
+        self.scalars = {at: leaf for at, leaf in enumerate(leaves) if type(leaf) in (bool, float)}
         self.results = tree_map_only(torch.Tensor, Blank.like, results)
         self.handle = id(self)
         CALLS[self.handle] = self
@@ -142,10 +142,10 @@ class Tape:
         assert self.calls is not None
         call, leaves, outs = self.calls[self.played], tree_leaves(arguments), []
         self.played += 1
-        for at, flag in call.flags.items():
-            # A flag may follow from the token count. Testing it leaves a guard to say so.
-            if bool(leaves[at]) is not flag:
-                raise CaptureError("a flag passed through eagerly differs from its rehearsal")
+        for at, rehearsed in call.scalars.items():
+            # It may follow from the token count. Branching on it leaves a guard that says so.
+            if 1 * leaves[at] != 1 * rehearsed:  # a symbolic boolean compares only as a number
+                raise CaptureError("a value passed through eagerly differs from its rehearsal")
 
         def allocate(leaf: Any) -> Any:
             if not isinstance(leaf, Blank):
