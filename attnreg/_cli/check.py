@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from attnreg import kit
-from attnreg._cli.options import DEVICE_HELP, Json
+from attnreg._cli.options import DEVICE_HELP, Json, OnlyThese
 from attnreg._cli.output import note, quietly, show, show_json
 from attnreg._errors import PluginError
 
@@ -16,7 +16,7 @@ def check(
     thorough: Annotated[
         bool, typer.Option("--thorough", help="Add dtypes, shapes, page sizes and layouts.")
     ] = False,
-    case: Annotated[list[str] | None, typer.Option(help="Run only this case. Repeatable.")] = None,
+    case: OnlyThese = None,
     list_cases: Annotated[bool, typer.Option("--list", help="Name the cases; run none.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -29,7 +29,10 @@ def check(
         return
     with quietly():
         report = kit.check(backend, on_result=_progress, **options)
-    show(report.to_json() if as_json else str(report))
+    if as_json:
+        show(report.to_json())
+    elif report.status is not kit.Status.NOT_RUN:
+        show(str(report))
     if report.status is kit.Status.NOT_RUN:
         reasons = dict.fromkeys(each.not_run for each in report.results if each.not_run)
         raise PluginError(f"{report.backend} was not run: {'; '.join(reasons)}")
@@ -38,4 +41,5 @@ def check(
 
 
 def _progress(result: kit.Result) -> None:
-    note(result.case, result.status)
+    if result.status is not kit.Status.NOT_RUN:
+        note(result.case, result.status)

@@ -19,7 +19,7 @@ def generate(
     model: Annotated[
         str, typer.Argument(help="A hub id, a folder or, with --random-weights, a JSON config.")
     ],
-    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...", help="Texts to continue.")],
+    prompts: Annotated[list[str], typer.Argument(help="Texts to continue.")],
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens to add to each.")] = 32,
     chat: Annotated[
         bool, typer.Option("--chat", help="Put each prompt in the model's chat template.")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from attnreg._cli.options import Json
+from attnreg._cli.options import Json, OnlyThese
 from attnreg._cli.output import note, quietly, show, show_json
 from attnreg._errors import ConfigError, describe
 from attnreg._matrix.evidence import read_reports
@@ -20,12 +20,14 @@ SAVED_REPORTS = Path("docs/verified")
 
 
 def matrix(
-    backend: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
-    device: Annotated[list[str] | None, typer.Option(help="Only this one. Repeatable.")] = None,
+    backend: OnlyThese = None,
+    device: OnlyThese = None,
     built_in: Annotated[bool, typer.Option("--built-in", help="No outside plugins.")] = False,
     reports: Annotated[
         list[Path] | None,
-        typer.Option(help=f"A saved check report or a folder of them; {SAVED_REPORTS} by default."),
+        typer.Option(
+            metavar="PATH", help=f"A check report or a folder; {SAVED_REPORTS} by default."
+        ),
     ] = None,
     check: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Exit 1 if this copy of it is stale.")
@@ -40,6 +42,8 @@ def matrix(
             plugins = [plugin for plugin in plugins if _is_ours(plugin.origin)]
             registry.failures = [each for each in registry.failures if _is_ours(each.origin)]
         saved = read_reports(reports or [SAVED_REPORTS] * SAVED_REPORTS.is_dir())
+        if not saved:
+            note("note", "no saved report was found, so nothing is verified; --reports names some")
         table = build_matrix(registry, plugins, saved, [*map(Device.named, device or ())])
     if check is None:
         show(table.to_json() if as_json else to_markdown(table))

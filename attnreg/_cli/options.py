@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -10,9 +11,12 @@ import typer
 from attnreg._errors import ConfigError
 from attnreg._registry.registry import Registry
 from attnreg._specs.config import EVERY_GROUP, Config
-from attnreg._specs.device import NAMED_DEVICES
+from attnreg._specs.device import NAMED_DEVICES, Device
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+OnlyThese = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="Only this one. Repeatable.")
+]
 DEVICE_HELP = f"{', '.join(NAMED_DEVICES)}, or sm90 and the like. Detected unless given."
 
 
@@ -54,6 +58,7 @@ _CONFIG_OPTIONS: dict[str, tuple[Any, str]] = {
     "compile": (bool, "Compile the model between its attention calls."),
     "strict": (bool, "Make a downgrade an error."),
 }
+_METAVARS = {list[str]: "NAME"}
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "backend": _backend_names,
     "prefill_backend": _backend_names,
@@ -64,10 +69,11 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 
 def check_before_model(options: dict[str, Any], registry: Registry) -> Config:
     """Reading a model takes seconds, so first refuse what is wrong whatever the model."""
-    config = Config(**{**options, "kv_dtype": "auto"})  # that one depends on the model's dtype
+    # The cache's dtype depends on the model's, and detecting the device loads torch.
+    config = Config(**{"device": "cpu", **options, "kv_dtype": "auto"})
     for _, name in (*config.backend, *config.prefill_backend):
         registry[name]
-    return config
+    return config if "device" in options else replace(config, device=Device.detect())
 
 
 def with_config_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -86,7 +92,10 @@ def with_config_options(command: Callable[..., None]) -> Callable[..., None]:
             name,
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
-            annotation=Annotated[kind | None, typer.Option(help=text, rich_help_panel="Plan")],
+            annotation=Annotated[
+                kind | None,
+                typer.Option(metavar=_METAVARS.get(kind), help=text, rich_help_panel="Plan"),
+            ],
         )
         for name, (kind, text) in _CONFIG_OPTIONS.items()
     ]

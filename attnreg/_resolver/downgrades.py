@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from attnreg._resolver.candidates import Candidates
 from attnreg._resolver.plan import Downgrade, Group
 from attnreg._resolver.sizes import graph_budget
 from attnreg._specs.config import Config
@@ -25,13 +26,15 @@ class ModeLimits:
         level = GraphSupport.NEVER if self.config.uncapturable else level
         return self._mode(level, piecewise=self._piecewise_obstacle() is None)
 
-    def downgrades(self, groups: Sequence[Group]) -> Iterator[Downgrade]:
+    def downgrades(
+        self, groups: Sequence[Group], candidates: Sequence[Candidates]
+    ) -> Iterator[Downgrade]:
         """Every cause of a mode other than the one asked for."""
         config = self.config
-        for group in groups:
+        for group, found in zip(groups, candidates, strict=True):
             mode = self._mode(group.served_by.level, piecewise=True)
             if mode != config.mode:
-                yield self._blame(group, mode)
+                yield self._blame(group, found, mode)
         if config.uncapturable and config.mode.has_decode_graphs:
             first, *others = config.uncapturable
             parts = f"{first} and {len(others)} more" if others else first
@@ -64,12 +67,14 @@ class ModeLimits:
             )
         return None
 
-    def _blame(self, group: Group, mode: GraphMode) -> Downgrade:
+    def _blame(self, group: Group, found: Candidates, mode: GraphMode) -> Downgrade:
         config, choice = self.config, group.served_by
         needed = GraphSupport.for_decode(config.query_len)
         if config.mode is GraphMode.FULL:
             needed = GraphSupport.ALWAYS
         remedy = f"use a backend that reports {needed.name} for this group"
+        if not found.named and all(each.level < needed for each in found.choices):
+            remedy += " (none that can serve it here does)"
         if choice.level is GraphSupport.UNIFORM_SINGLE_TOKEN_DECODE and config.speculative_tokens:
             remedy += ", or for full decode graphs set speculative_tokens to 0"
         offer = choice.limit

@@ -69,7 +69,7 @@ def make_plan(layers: Sequence[Layer], config: Config, registry: Registry) -> Pl
         raise NoBackendError("\n".join([*lines, *survey.faults]), tuple(groups))
 
     mode = limits.mode_for(selection.level)
-    downgrades = tuple(limits.downgrades(groups))
+    downgrades = tuple(limits.downgrades(groups, candidates))
     if config.strict and downgrades:
         causes = "".join(f"\n  {downgrade}" for downgrade in downgrades)
         raise PlanError(f"strict: {config.mode} would be downgraded to {mode}:{causes}")

@@ -8,6 +8,7 @@ import torch
 
 from attnreg._errors import ConfigError, describe
 from attnreg._resolver.plan import Group, Plan
+from attnreg._specs.device import Device
 from attnreg._specs.layers import AttentionSpec, StateSpec
 from attnreg._specs.report import CacheLayout
 from attnreg._specs.validate import check_count, check_positive
@@ -86,7 +87,7 @@ class Cache:
         num_slots = config.max_seqs if num_slots is None else num_slots
         check_count("num_pages", num_pages)
         check_count("num_slots", num_slots)
-        device = device or config.device.platform
+        device = device or Device.detect(config.device.platform).platform
 
         def zeros(shape: Sequence[int], dtype: str) -> torch.Tensor:
             try:

@@ -43,7 +43,7 @@ class Config:
         kv_dtype: The dtype of the cache: `dtype` (also `"auto"`), or an fp8 type.
         mode: The graph mode asked for.
         backend: A backend's name for every group, or names by kind (`"sliding"`), by group
-            index, and under `"*"` for the rest. Groups left out are chosen for.
+            index, and under `"*"` for the rest. The resolver chooses for any left out.
         prefill_backend: Likewise, for the steps that are not decodes.
         speculative_tokens: Draft tokens that a decode step verifies for each request.
         max_seqs: The most requests in a step.

@@ -17,8 +17,8 @@ def suggest(name: str, known: Collection[str]) -> str:
     """The end of an "unknown name" message: the nearest name, and all of them."""
     spellings = {normalize(each): each for each in known}
     nearest = difflib.get_close_matches(normalize(name), spellings, n=1)
-    hint = f"did you mean {spellings[nearest[0]]}? " if nearest else ""
-    return f"{hint}Choose from: {', '.join(known)}"
+    start = f"did you mean {spellings[nearest[0]]}? Choose" if nearest else "choose"
+    return f"{start} from: {', '.join(known)}"
 
 
 def choose(field: str, name: object, known: Collection[str]) -> str:

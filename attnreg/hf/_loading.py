@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, logging
 
 from attnreg._errors import AttnregError, ModelError, describe
 from attnreg.hf._configs.families import MISLABELLED
@@ -27,6 +28,8 @@ def load_tokenizer(name: str) -> Any:
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     """A model with its saved weights."""
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
     with _loading(name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             os.path.expanduser(name), dtype=dtype, trust_remote_code=False, output_loading_info=True

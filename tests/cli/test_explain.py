@@ -86,6 +86,7 @@ def test_every_group_is_printed_when_one_has_no_backend(explain):
     assert served["backend"]
     assert all("(layer_types)" in " ".join(why) for why in unserved["rejected"].values())
     assert "no backend can serve" in err
+    assert err.count("(layer_types)") == 1
 
     status, out, err = explain(model, "--device h100")
     assert status == 2

@@ -40,6 +40,7 @@ def test_a_downgrade_names_group_backend_reason_and_remedy():
     assert (downgrade.group, downgrade.backend) == (1, "state")
     assert "rejected draft" in downgrade.reason
     assert "speculative_tokens to 0" in downgrade.remedy
+    assert "none that can serve it here does" in downgrade.remedy
 
 
 def test_each_group_is_judged_on_its_own_heads():

@@ -108,3 +108,11 @@ def test_two_layers_of_a_group_cannot_share_memory():
 def test_a_cache_that_cannot_be_had_is_named():
     with pytest.raises(ConfigError, match="cannot allocate a cache of"):
         Cache.allocate(plan_for([FULL], page_size=65_536), 2**31 - 1)
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with no accelerator")
+@pytest.mark.parametrize("device", ["h100", "ascend-910b"])
+def test_a_cache_for_a_device_that_is_not_here_is_refused(device):
+    plan = plan_for([FULL], device=device, backend="reference")
+    with pytest.raises(attnreg.ConfigError, match=r"torch finds no (cuda|npu) device"):
+        attnreg.Cache.allocate(plan, 4)
