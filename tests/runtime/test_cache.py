@@ -110,7 +110,6 @@ def test_a_cache_that_cannot_be_had_is_named():
         Cache.allocate(plan_for([FULL], page_size=65_536), 2**31 - 1)
 
 
-@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine with no accelerator")
 @pytest.mark.parametrize("device", ["h100", "ascend-910b"])
 def test_a_cache_for_a_device_that_is_not_here_is_refused(device):
     plan = plan_for([FULL], device=device, backend="reference")
