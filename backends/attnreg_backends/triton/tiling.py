@@ -95,7 +95,8 @@ class _Fit:
     def __init__(self, config: Config, spec: AttentionSpec) -> None:
         self._device, self._heads = config.device, spec.cache_heads
         self._is_exact = config.dtype == "float32"
-        self._copies_latent = spec.latent is not None and config.device.capability > 90
+        # On SM10x, taller tiles keep more copies of a latent, and how many depends on the compiler.
+        self._most_rows = 32 if spec.latent and config.device.capability // 10 == 10 else 256
         self.width = max(LEAST_DOT, ceil_power_of_2(spec.value_dim))
         rope = spec.key_dim - spec.value_dim
         item_bytes = 4 if self._is_exact else 2
@@ -117,7 +118,8 @@ class _Fit:
 
     def _sides(self, rows: int, keys: int) -> tuple[int, int]:
         # The accumulator must fit in registers, and float32, without tensor cores, takes far more.
-        rows = max(LEAST_DOT, min(rows, (2048 if self._is_exact else 32_768) // self.width))
+        rows = min(rows, self._most_rows, (2048 if self._is_exact else 32_768) // self.width)
+        rows = max(LEAST_DOT, rows)
         keys = min(keys, 32) if self._is_exact else keys
         while self.shared(rows, keys) > self.room and max(rows, keys) > LEAST_DOT:
             rows, keys = (
@@ -128,8 +130,7 @@ class _Fit:
     def shared(self, rows: int, keys: int) -> int:
         # Asynchronous products read their operands in place, which keeps one more stage alive.
         in_place = rows >= 64 and self._device.capability // 10 in (9, 10)
-        # On SM10x a latent is kept once more, in the layout that values need.
-        buffers = STAGES - 1 + in_place + (in_place and self._copies_latent)
+        buffers = STAGES - 1 + in_place
         weights = 0 if in_place and rows >= 128 else rows * keys * 4
         return rows * self._query_bytes + buffers * keys * self._key_bytes + weights
 
