@@ -19,9 +19,15 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 @pytest.fixture(scope="module", autouse=True)
 def hide_the_gpu(request):
-    """Tests outside tests/gpu expect the CPU to be detected, on any machine."""
+    """Most tests expect the CPU to be detected. The manual's samples run on whatever there is."""
+    uses_the_gpu = request.path.parent.name == "gpu" or request.path.name == "test_docs.py"
+    real = torch.accelerator.current_accelerator
     with pytest.MonkeyPatch.context() as patch:
-        if request.path.parent.name != "gpu" and torch.cuda.is_available():
-            patch.setattr(torch.accelerator, "current_accelerator", lambda *args, **kwargs: None)
+        if torch.cuda.is_available() and not uses_the_gpu:
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr(
+                torch.accelerator,
+                "current_accelerator",
+                lambda check_available=False: None if check_available else real(),
+            )
         yield

@@ -5,7 +5,7 @@ import torch
 
 import attnreg
 from attnreg import Batch, Cache, ConfigError, KVCache
-from tests.support.plugins import registry_of
+from tests.support.plugins import CPU_BACKENDS, registry_of
 from tests.support.spy import spy_plugin
 from tests.support.toy import FULL, SLIDING, WIDTH, Engine, plan_for
 
@@ -18,7 +18,7 @@ def head_major():
     return {"cache": Cache({0: KVCache(keys, values)})}
 
 
-@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_strided_views_are_used_in_place(backend):
     engine = Engine([FULL], runner=head_major(), backend=backend, mixed_sizes=[8], decode_sizes=[4])
     for work in ({"a": 6}, {"a": 1}):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from attnreg import Batch
+from tests.support.plugins import CPU_BACKENDS
 from tests.support.toy import FULL, STATE, WIDTH, Engine
 
 
@@ -42,7 +43,7 @@ def test_layers_without_a_cache_do_not_cost_piecewise_graphs():
     assert engine.step({"a": 5}).mode == "PIECEWISE"
 
 
-@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_a_decode_that_reads_what_another_writes_sees_it(backend):
     engine = Engine([FULL], mode="FULL", backend=backend, mixed_sizes=[4], decode_sizes=[4])
     x = torch.randn(5, WIDTH)

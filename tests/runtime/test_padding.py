@@ -6,7 +6,7 @@ import torch
 import attnreg
 from attnreg import Batch, GraphMode, GraphSupport, Padding, Support, TokenInput
 from attnreg_backends.reference import ReferenceBackend
-from tests.support.plugins import make_plugin, registry_of
+from tests.support.plugins import CPU_BACKENDS, make_plugin, registry_of
 from tests.support.spy import spy_plugin
 from tests.support.toy import FULL, SLIDING, STATE, Engine, dense_attention, plan_for
 
@@ -42,7 +42,7 @@ def changed_slots(runner, before):
     return changed.flatten(2).any(2).flatten().nonzero()[:, 0].tolist()
 
 
-@pytest.mark.parametrize("backend", ["reference", "triton"])
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
 def test_capture_with_nan_changes_no_page_and_a_decode_is_right(backend):
     runner, before = bare_runner(decode_sizes=[4], mixed_sizes=[4], backend=backend)
     assert set(changed_slots(runner, before)) <= {8 * 4}  # the scratch page's first slot

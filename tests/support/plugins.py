@@ -2,11 +2,16 @@
 
 from types import SimpleNamespace
 
-from attnreg import BackendInfo, GraphSupport, Registry, Support, hookimpl
+import pytest
+
+from attnreg import BackendInfo, Config, GraphSupport, Registry, Support, hookimpl
 from attnreg_backends.reference import ReferenceBackend
-from attnreg_plugins import state
+from attnreg_plugins import state, triton
 
 ATTENTION_KINDS = ("full", "sliding", "chunked", "mla")
+_NO_INTERPRETER = triton.attnreg_unavailable(Config(device="cpu", dtype="float32")) or ""
+_IF_INTERPRETED = pytest.mark.skipif(bool(_NO_INTERPRETER), reason=_NO_INTERPRETER)
+CPU_BACKENDS = ["reference", pytest.param("triton", marks=_IF_INTERPRETED)]
 
 
 def make_plugin(name, report=None, *, build=ReferenceBackend, unavailable=None, **info):
