@@ -24,7 +24,6 @@ def hide_the_gpu(request):
     real = torch.accelerator.current_accelerator
     with pytest.MonkeyPatch.context() as patch:
         if torch.cuda.is_available() and not uses_the_gpu:
-            patch.setenv("CUDA_VISIBLE_DEVICES", "")
             patch.setattr(
                 torch.accelerator,
                 "current_accelerator",
