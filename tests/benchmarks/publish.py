@@ -92,6 +92,18 @@ def other_table(rows, figures):
     return table(["", "Time"], lines)
 
 
+def shape_table(figures):
+    lines = [
+        (
+            *(shape[key] for key in ("heads", "page_size", "batch")),
+            duration(shape["us"]),
+            f"{shape['bytes'] / shape['us'] / 1e6:.2f} TB/s",
+        )
+        for shape in figures["shapes"]
+    ]
+    return table(["Query / KV heads", "Page", "Requests and lengths", "A layer", "Rate"], lines)
+
+
 def capture_table(figures):
     lines = [
         (
@@ -138,7 +150,9 @@ def published():
     rows = {row["case"]: row for row in json.loads((SAVED / "results.json").read_bytes())}
     figures = json.loads((SAVED / "figures.json").read_bytes())
     page = ROOT / "docs/performance.md"
-    tables = iter([case_table(rows), other_table(rows, figures), capture_table(figures)])
+    tables = iter(
+        [case_table(rows), shape_table(figures), other_table(rows, figures), capture_table(figures)]
+    )
     text = re.sub(r"(?m)(^\|.*\n)+", lambda _: next(tables) + "\n", page.read_text("utf-8"))
     return {page: text, SAVED / "chart.svg": chart(rows)}
 
