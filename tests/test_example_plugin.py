@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import attnreg
-from attnreg._cli import main
+from tests.support.cli import run_command
 
 ROOT = Path(__file__).parents[1]
 PROJECT = ROOT / "plugins" / "attnreg-example"
@@ -44,10 +44,8 @@ def command(site, monkeypatch, capsys):
     monkeypatch.syspath_prepend(site)
 
     def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as ended:
-            main([*map(str, arguments), "--json"])
-        out, err = capsys.readouterr()
-        assert ended.value.code == status, out + err
+        code, out, err = run_command(capsys, *arguments, "--json")
+        assert code == status, out + err
         return json.loads(out)
 
     return run

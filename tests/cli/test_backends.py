@@ -7,16 +7,14 @@ from importlib.metadata import version
 import pytest
 
 from attnreg import Registry
-from attnreg._cli import main
+from tests.support.cli import run_command
 from tests.support.plugins import make_plugin
 
 
 @pytest.fixture
 def backends(capsys):
     def run(options=""):
-        with pytest.raises(SystemExit) as ended:
-            main(["backends", *options.split()])
-        return ended.value.code, *capsys.readouterr()
+        return run_command(capsys, "backends", *options.split())
 
     return run
 
@@ -100,14 +98,10 @@ def test_a_mistyped_device_exits_2_with_the_nearest_name():
 
 def test_what_a_plugin_prints_natively_cannot_spoil_the_json(install, capfd):
     install(make_plugin("noisy", unavailable=lambda: os.write(1, b"building") and None))
-    with pytest.raises(SystemExit):
-        main(["backends", "--json"])
-    out, err = capfd.readouterr()
+    _, out, err = run_command(capfd, "backends", "--json")
     assert [each["name"] for each in json.loads(out)["backends"]] == ["noisy"]
     assert "building" in err
 
 
 def test_the_version_is_the_installed_one(capsys):
-    with pytest.raises(SystemExit):
-        main(["--version"])
-    assert capsys.readouterr().out == f"{version('attnreg')}\n"
+    assert run_command(capsys, "--version")[1] == f"{version('attnreg')}\n"

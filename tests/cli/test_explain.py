@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from attnreg import Plan, Registry
-from attnreg._cli import main
+from tests.support.cli import run_command
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "cases" / "configs"
 LLAMA_8B = {
@@ -26,9 +26,7 @@ def explain(tmp_path, capsys):
         if isinstance(model, dict):
             (tmp_path / "config.json").write_text(json.dumps(model))
             model = tmp_path
-        with pytest.raises(SystemExit) as ended:
-            main(["explain", str(model), *options.split()])
-        return ended.value.code, *capsys.readouterr()
+        return run_command(capsys, "explain", model, *options.split())
 
     return run
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from attnreg._cli import main
+from tests.support.cli import run_command
 from tests.support.models import SMOLLM2, greedy, tiny_config, tiny_model
 
 
@@ -11,9 +11,7 @@ from tests.support.models import SMOLLM2, greedy, tiny_config, tiny_model
 def generate(capsys):
     def run(*arguments):
         capsys.readouterr()
-        with pytest.raises(SystemExit) as ended:
-            main(["generate", *map(str, arguments)])
-        return ended.value.code, *capsys.readouterr()
+        return run_command(capsys, "generate", *arguments)
 
     return run
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from attnreg import ConfigError, Registry, kit
-from attnreg._cli import main
 from tests.kit.broken import StaleHostLengths, registry_with
+from tests.support.cli import run_command
 
 
 @pytest.fixture(scope="module")
@@ -16,9 +16,7 @@ def report():
 @pytest.fixture
 def command(capsys):
     def run(arguments):
-        with pytest.raises(SystemExit) as ended:
-            main(["check", *arguments.split()])
-        return ended.value.code, *capsys.readouterr()
+        return run_command(capsys, "check", *arguments.split())
 
     return run
 

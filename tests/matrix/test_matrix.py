@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from attnreg import Device, GraphSupport, Refusal, Registry, Support
-from attnreg._cli import main
 from attnreg.kit import Failure, RanOn, Report, Result
+from tests.support.cli import run_command
 from tests.support.plugins import make_plugin
 
 ROOT = Path(__file__).parents[2]
@@ -36,9 +36,7 @@ def matrix(tmp_path, monkeypatch, capsys, plugins):
     monkeypatch.chdir(tmp_path)
 
     def run(options=""):
-        with pytest.raises(SystemExit) as ended:
-            main(["matrix", *options.split()])
-        return ended.value.code, *capsys.readouterr()
+        return run_command(capsys, "matrix", *options.split())
 
     return run
 
