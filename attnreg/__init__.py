@@ -31,7 +31,7 @@ from attnreg._specs.report import BackendInfo, CacheLayout, Padding, Refusal, Su
 if TYPE_CHECKING:
     __version__: str
 
-    from attnreg._runtime import (
+    from attnreg._runner import (
         AttentionBackend,
         AttentionCall,
         Backend,
@@ -72,7 +72,7 @@ else:
             return importlib.metadata.version("attnreg")
         if name not in __all__:
             raise AttributeError(f"module 'attnreg' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module("attnreg._runtime"), name)
+        globals()[name] = getattr(importlib.import_module("attnreg._runner"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

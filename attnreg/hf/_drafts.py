@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from attnreg._runtime.batch import IntArray
+from attnreg._metadata.batch import IntArray
 
 LONGEST_NGRAM = 3
 

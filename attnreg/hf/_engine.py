@@ -7,15 +7,15 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import torch
 
+from attnreg._contract.cache import Cache
+from attnreg._contract.driver import Driver
 from attnreg._errors import ConfigError, ModelError
+from attnreg._metadata.batch import Batch, HostInts, IntArray
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
 from attnreg._resolver.resolve import resolve
-from attnreg._runtime.batch import Batch, HostInts, IntArray
-from attnreg._runtime.cache import Cache
-from attnreg._runtime.drivers.base import Driver
-from attnreg._runtime.runner import Runner
-from attnreg._runtime.tensors import TokenInput
+from attnreg._runner.runner import Runner
+from attnreg._runner.tensors import TokenInput
 from attnreg.hf._adapter.model import AdaptedModel
 from attnreg.hf._adapter.modules import row_error
 from attnreg.hf._job import Job, check_ids

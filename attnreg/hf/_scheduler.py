@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attnreg._metadata.batch import Batch, IntArray
 from attnreg._resolver.plan import Plan
-from attnreg._runtime.batch import Batch, IntArray
 from attnreg.hf._drafts import draft
 from attnreg.hf._job import Job
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from attnreg._runtime import Batch, Cache, KVCache, attention
-from attnreg._runtime.cache import torch_dtype
+from attnreg._contract.cache import torch_dtype
+from attnreg._runner import Batch, Cache, KVCache, attention
 from attnreg._specs.layers import AttentionSpec
 from attnreg.kit._oracle import exact_attention, first_visible, misreadings, probing_queries
 from attnreg.kit._rig import GARBAGE, Memory, Rig, Staged

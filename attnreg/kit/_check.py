@@ -16,7 +16,7 @@ from attnreg.kit._report import RanOn, Report, Result, Status
 from attnreg.kit._setups import Setup, Survey
 
 if TYPE_CHECKING:
-    from attnreg._runtime import Driver
+    from attnreg._runner import Driver
 
 DriverFactory: TypeAlias = "Callable[[], Driver]"
 
@@ -153,7 +153,7 @@ class _Subject:
         return Result(case="decode", situation="decode", summary=summary, not_run=reason)
 
     def _run(self, name: str, setup: Setup) -> Result:
-        from attnreg._runtime.drivers import driver_for
+        from attnreg._graphs.drivers import driver_for
         from attnreg.kit._trial import Trial
 
         result = Result(
@@ -178,7 +178,7 @@ class _Subject:
 
 
 def _platform_of(factory: "DriverFactory") -> str:
-    from attnreg._runtime import Driver
+    from attnreg._runner import Driver
 
     driver = factory() if callable(factory) else None
     if not isinstance(driver, Driver):

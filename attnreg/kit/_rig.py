@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from attnreg._runtime import Batch, Cache, Mixer, TokenInput
-from attnreg._runtime.cache import torch_dtype
+from attnreg._contract.cache import torch_dtype
+from attnreg._runner import Batch, Cache, Mixer, TokenInput
 from attnreg.kit._scenes import Scene
 from attnreg.kit._setups import Setup
 

@@ -10,7 +10,7 @@ import torch
 from attnreg._errors import PluginError
 from attnreg._registry.hooks import hookimpl
 from attnreg._registry.plugin import Plugin
-from attnreg._runtime import Backend, BackendContext, Step
+from attnreg._runner import Backend, BackendContext, Step
 from attnreg._specs.config import Config
 from attnreg._specs.layers import Spec
 from attnreg._specs.report import BackendInfo, Refusal, Support

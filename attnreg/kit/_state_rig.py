@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from attnreg._runtime import Batch, Cache, recurrent
+from attnreg._runner import Batch, Cache, recurrent
 from attnreg.kit._rig import GARBAGE, Memory, Rig, Staged
 from attnreg.kit._scenes import Request, Scene
 from attnreg.kit._setups import STATE_WIDTH, Setup

@@ -10,9 +10,9 @@ from typing import TypeAlias
 import torch
 
 from attnreg._errors import AttnregError, HostReadError, describe
+from attnreg._graphs.drivers.reads import forbid_host_reads
 from attnreg._registry.registry import Registry
-from attnreg._runtime import Driver, PreparedStep, Runner
-from attnreg._runtime.drivers.reads import forbid_host_reads
+from attnreg._runner import Driver, PreparedStep, Runner
 from attnreg.kit._attention_rig import AttentionRig
 from attnreg.kit._report import Failure
 from attnreg.kit._rig import Staged

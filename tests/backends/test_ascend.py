@@ -86,7 +86,7 @@ def test_switching_the_update_off_gives_wrong_output(fia, monkeypatch):
 
 
 def test_a_step_updates_each_task_of_its_own_graph_once_and_reads_nothing_back(device):
-    from attnreg._runtime.drivers.reads import forbid_host_reads
+    from attnreg._graphs.drivers.reads import forbid_host_reads
 
     engine = engine_on_npu(variants=["other"])
     engine.step({"a": 5, "b": 9})

@@ -8,7 +8,7 @@ import torch.fx.experimental._config
 from torch._dynamo.utils import counters
 
 import attnreg
-from attnreg._runtime.compile import model as compiled_model
+from attnreg._compile import model as compiled_model
 from attnreg.hf import Engine, generate
 from tests.compile.support import Counting, compiled_engine, copying, dynamo_compiles
 from tests.support.models import greedy, random_prompts, tiny_model

@@ -7,8 +7,8 @@ from torch import fx
 
 import attnreg
 from attnreg import RecordedDriver, partition
-from attnreg._runtime.capture import Capture
-from attnreg._runtime.compile.stitch import stitch
+from attnreg._compile.stitch import stitch
+from attnreg._graphs.capture import Capture
 from tests.compile.support import OPS, SPLIT_OPS, copying, fill, pair
 
 SIDE = 4

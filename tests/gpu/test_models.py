@@ -8,7 +8,7 @@ import torch
 
 import attnreg
 from attnreg import Batch, GraphMode
-from attnreg._runtime.drivers.reads import forbid_host_reads
+from attnreg._graphs.drivers.reads import forbid_host_reads
 from attnreg.hf import Engine, generate
 from tests.support.models import greedy, llama_1b, random_prompts, tiny_model
 

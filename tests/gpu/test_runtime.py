@@ -8,7 +8,7 @@ import torch
 
 import attnreg
 from attnreg import Device, GraphMode
-from attnreg._runtime.drivers.reads import forbid_host_reads
+from attnreg._graphs.drivers.reads import forbid_host_reads
 from tests.support.toy import FULL, SLIDING, STATE, Engine
 
 WORK = ({"a": 7, "b": 1, "c": 3}, {"a": 1, "b": 1, "c": 1}, {"a": 1, "d": 9}, {"d": 1}, {})

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnreg import AttentionSpec, Config, resolve
-from attnreg._runtime.batch import Lengths
+from attnreg._metadata.batch import Lengths
 from attnreg.hf._drafts import draft
 from attnreg.hf._job import Job
 from attnreg.hf._scheduler import Scheduler

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from attnreg._errors import HostReadError
-from attnreg._runtime.drivers.reads import forbid_host_reads, is_host_read, with_host_reads
+from attnreg._graphs.drivers.reads import forbid_host_reads, is_host_read, with_host_reads
 from attnreg.hf._adapter.modules import intercept
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from attnreg._runtime.verify import row_errors
+from attnreg._runner.verify import row_errors
 
 
 def clone(model: nn.Module) -> Any:

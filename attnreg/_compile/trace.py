@@ -1,0 +1,169 @@
+"""One trace of a forward function, which is then called without Dynamo."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch.fx.experimental._config as shape_config
+from torch import fx
+from torch._guards import TracingContext
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from attnreg._compile.partition import SplitOps, partition
+from attnreg._compile.stitch import PieceCompiler, stitch
+from attnreg._errors import CaptureError
+from attnreg._forward.tape import TAPE, Call
+
+_NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+
+
+class Trace:
+    """A forward function as compiled pieces, for each token count that its guards admit.
+
+    Dynamo is not asked again, so nothing can recompile. All that it would check on each call is
+    fixed by the runner, but for the token count.
+
+    Args:
+        arguments: The forward function's keywords. Each tensor has a row for each token.
+        calls: What it calls through `eagerly`.
+    """
+
+    def __init__(
+        self,
+        forward: Callable[..., Any],
+        arguments: Mapping[str, Any],
+        calls: Sequence[Call],
+        split_ops: SplitOps,
+        compiler: PieceCompiler,
+    ) -> None:
+        self._calls = calls  # the graph has only their handles
+        tensors = {k: _dynamic(v) for k, v in arguments.items() if isinstance(v, torch.Tensor)}
+        self._one_token_only = len(tensors["positions"]) == 1
+        backend = _Backend(split_ops, compiler)
+        # Dynamo would otherwise take the count to be at least 2, and leave no guard to say so.
+        any_count = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+        with any_count, TAPE.playing(calls), backend, _fresh(_entry) as entry:
+            traced = torch.compile(entry, backend=backend, fullgraph=True, dynamic=False)
+            self._adopt(backend, tensors, traced(forward, tensors, {**arguments, **tensors}))
+
+    def _adopt(self, backend: "_Backend", tensors: Mapping[str, Any], result: Any) -> None:
+        """Work out what Dynamo's own code passed to the graph, and what it made of the outputs."""
+        if backend.module is None:
+            raise CaptureError("torch.compile is switched off")
+        self._run, self._arguments = backend.module.forward, list(backend.arguments)
+        self._counts = backend.counts
+        names = {id(tensor): name for name, tensor in tensors.items()}
+        self._inputs = {at: names[id(a)] for at, a in enumerate(self._arguments) if id(a) in names}
+        leaves, self._structure = tree_flatten(result)
+        places = names | {id(output): at for at, output in enumerate(backend.outputs)}
+        self._leaves = [places.get(id(leaf)) for leaf in leaves]
+        if any(id(leaf) not in places for leaf in leaves if leaf is not None):
+            raise CaptureError("it returns something that is not computed from its inputs")
+        self._guards = [(guard.expr, guard.sloc) for guard in backend.shapes.guards]
+        self._ranges = list(backend.shapes.var_to_range.values())
+
+    def misfit(self, tokens: int) -> str | None:
+        """Why the compiled code is not valid for this many tokens; `None` if it is."""
+        if self._one_token_only and tokens != 1:
+            return "the trace assumes one token"
+        for condition, where in self._guards:
+            symbols = condition.free_symbols
+            if not condition.subs(dict.fromkeys(symbols, tokens)):
+                condition = condition.subs(dict.fromkeys(symbols, "tokens"))
+                return f"the trace assumes {condition} at {where.maybe_user_loc or where}"
+        for bounds in self._ranges:
+            if not bounds.lower <= tokens <= bounds.upper:
+                return f"the trace assumes {bounds.lower} to {bounds.upper} tokens"
+        return None
+
+    def __call__(self, **arguments: Any) -> Any:
+        given = self._arguments.copy()
+        for at in self._counts:
+            given[at] = len(arguments["positions"])
+        for at, name in self._inputs.items():
+            given[at] = arguments[name]
+        found: dict[Any, Any] = {None: None, **arguments}
+        found.update(enumerate(self._run(*given)))
+        return tree_unflatten([found[place] for place in self._leaves], self._structure)
+
+
+class _Backend:
+    """The `torch.compile` backend. Dynamo keeps it for good, so it empties itself on exit."""
+
+    module: fx.GraphModule | None = None
+
+    def __init__(self, split_ops: SplitOps, compiler: PieceCompiler) -> None:
+        self._split_ops, self._compiler = split_ops, compiler
+
+    def __call__(self, graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        _refuse_host_reads(graph)
+        fake_mode: Any = TracingContext.get().fake_mode
+        self.shapes = fake_mode.shape_env
+        self.counts = [at for at, value in enumerate(inputs) if isinstance(value, torch.SymInt)]
+        parts = partition(graph, inputs, split_ops=self._split_ops)
+        # A cached piece brings back all the guards of the model that it was first compiled for.
+        settings: Any = torch.compiler.config
+        tag = f"{settings.cache_key_tag}{[guard.expr for guard in self.shapes.guards]}"
+        with settings.patch(cache_key_tag=tag):
+            self.module = stitch(parts, self._compiler)
+        return self._run
+
+    def _run(self, *arguments: Any) -> Any:
+        assert self.module is not None
+        self.arguments, self.outputs = arguments, self.module.forward(*arguments)
+        return self.outputs
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        vars(self).clear()
+
+
+def _entry(forward: Callable[..., Any], tensors: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    tokens, *others = [tensor.shape[0] for tensor in tensors.values()]
+    for rows in others:
+        torch._check(rows == tokens)
+    if TAPE.calls:
+        TAPE.tokens = tokens
+    return forward(**arguments)
+
+
+@contextlib.contextmanager
+def _fresh(function: Any) -> Iterator[FunctionType]:
+    """A copy with no past. Dynamo keeps compiled code, and counts recompiles, by code object."""
+    copy = FunctionType(function.__code__.replace(), dict(function.__globals__))
+    try:
+        yield copy
+    finally:
+        torch._dynamo.reset_code(copy.__code__)  # type: ignore[attr-defined]
+
+
+def _dynamic(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()  # a view's base would get symbols of its own
+    if len(tensor) > 1:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor
+
+
+def _refuse_host_reads(graph: fx.GraphModule) -> None:
+    for node in graph.graph.nodes:
+        if node.meta.get("unbacked_bindings"):
+            where = " ".join((node.stack_trace or "").strip().rsplit("File ", 1)[-1].split())
+            raise CaptureError(f"a tensor's values are read on the host in {where}")
+
+
+def why_untraceable(error: BaseException) -> str:
+    """The cause in one line, with the model's own line where Dynamo knows it."""
+    error = getattr(error, "inner_exception", error)
+    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    stack: list[traceback.FrameSummary] = getattr(error, "real_stack", None) or []
+    frames = [frame for frame in stack if not frame.filename.startswith(_NOT_THE_MODEL)]
+    if not frames:
+        return cause
+    return f"{cause} at {frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})"

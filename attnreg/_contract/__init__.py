@@ -1,0 +1,1 @@
+"""What a backend sees and implements."""

@@ -1,0 +1,1 @@
+"""Dispatch, capture and replay, and the drivers that reach each device's graphs."""
