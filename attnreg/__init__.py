@@ -20,13 +20,14 @@ from attnreg._errors import (
 )
 from attnreg._registry.hooks import hookimpl
 from attnreg._registry.registry import Registry
-from attnreg._resolver.plan import Downgrade, Group, NoBackendError, Plan
+from attnreg._resolver.groups import Downgrade, Group
+from attnreg._resolver.plan import NoBackendError, Plan
 from attnreg._resolver.resolve import resolve
 from attnreg._specs.config import Config
 from attnreg._specs.device import Device
 from attnreg._specs.layers import AttentionSpec, Latent, Layer, Spec, StateSpec, StateTensor
 from attnreg._specs.modes import GraphMode, GraphSupport, resolve_mode
-from attnreg._specs.report import BackendInfo, CacheLayout, Padding, Refusal, Support
+from attnreg._specs.report import BackendInfo, CacheLayout, Need, Padding, Refusal, Support
 
 if TYPE_CHECKING:
     __version__: str
@@ -40,13 +41,16 @@ if TYPE_CHECKING:
         Cache,
         Driver,
         GraphKey,
+        GroupRuntime,
         HostLengths,
         KVCache,
         Mixer,
+        PaddedBatch,
         Partition,
         Piece,
         PreparedStep,
         RecordedDriver,
+        RequestInput,
         Runner,
         Runtime,
         StateCall,
@@ -58,8 +62,10 @@ if TYPE_CHECKING:
         TokenInput,
         attention,
         eagerly,
+        last_tokens,
         opaque,
         partition,
+        per_request,
         recurrent,
         without_cache,
     )
@@ -101,6 +107,7 @@ __all__ = [
     "GraphMode",
     "GraphSupport",
     "Group",
+    "GroupRuntime",
     "HostLengths",
     "HostReadError",
     "KVCache",
@@ -108,7 +115,9 @@ __all__ = [
     "Layer",
     "Mixer",
     "ModelError",
+    "Need",
     "NoBackendError",
+    "PaddedBatch",
     "Padding",
     "Partition",
     "Piece",
@@ -119,6 +128,7 @@ __all__ = [
     "RecordedDriver",
     "Refusal",
     "Registry",
+    "RequestInput",
     "Runner",
     "Runtime",
     "Spec",
@@ -137,8 +147,10 @@ __all__ = [
     "attention",
     "eagerly",
     "hookimpl",
+    "last_tokens",
     "opaque",
     "partition",
+    "per_request",
     "recurrent",
     "resolve",
     "resolve_mode",

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -12,14 +12,14 @@ from attnreg._compile.partition import SplitOps
 from attnreg._compile.stitch import PieceCompiler, inductor
 from attnreg._compile.trace import Trace, why_untraceable
 from attnreg._errors import AttnregWarning, CaptureError
-from attnreg._forward.tape import rehearse
+from attnreg._forward.tape import Rows, rehearse
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._graphs.stats import Stats
 from attnreg._specs.config import Config
 from attnreg._specs.modes import GraphMode
 
-DummyStep = Callable[[int, str | None], AbstractContextManager[dict[str, Any]]]
-"""Given a size and a variant: the scope of a pass over padding, and the model's arguments."""
+DummyStep = Callable[[Rows, str | None], AbstractContextManager[dict[str, Any]]]
+"""Given the rows and a variant: the scope of a pass over padding, and the model's arguments."""
 
 
 class CompiledModel:
@@ -37,49 +37,59 @@ class CompiledModel:
         self._split_ops, self._compiler = split_ops, compiler or inductor
         self._traces: dict[str | None, list[Trace]] = {}
         self._failures: dict[str | None, str] = {}
-        self._choices: dict[tuple[int, str | None], Trace | str] = {}
+        self._choices: dict[tuple[Rows, str | None], Trace | str] = {}
 
-    def compile(self, dummy_step: DummyStep, keys: Sequence[GraphKey]) -> None:
-        """Trace each variant, and report all graphs that will hold uncompiled code."""
+    def compile(
+        self, dummy_step: DummyStep, graphs: Mapping[GraphKey, Rows], by_request: Collection[str]
+    ) -> None:
+        """Trace each variant, and report all graphs that will hold uncompiled code.
+
+        `by_request` names the inputs that have a row for each request.
+        """
         started, config = time.perf_counter(), self._config
         on_gpu = config.device.platform == "cuda" and config.step_tokens > 1
-        tuned = {(key.tokens, key.variant) for key in keys if on_gpu}
+        tuned = {(key.tokens, key.variant) for key in graphs if on_gpu}
+        largest = Rows(config.step_tokens, min(config.step_tokens, config.max_seqs))
         for variant in (None, *config.variants):
             traces = self._traces[variant] = []
             # Tracing at the largest size has the compiler choose indices that are wide enough.
-            self._trace(dummy_step, config.step_tokens, variant)
+            self._trace(dummy_step, largest, variant, by_request)
             # Some models treat one token apart, and on a GPU code made for it is a tenth faster.
-            if traces and (traces[0].misfit(1) or (1, variant) in tuned):
-                self._trace(dummy_step, 1, variant)
+            if traces and (traces[0].misfit(Rows(1, 1)) or (1, variant) in tuned):
+                self._trace(dummy_step, Rows(1, 1), variant, by_request)
         self._stats.compile_seconds = time.perf_counter() - started
 
-        for key in keys:
-            if isinstance(reason := self.choose(key.tokens, key.variant), str):
+        for key, rows in graphs.items():
+            if isinstance(reason := self.choose(rows, key.variant), str):
                 if self._split_ops and key.mode is GraphMode.PIECEWISE:
                     raise CaptureError(f"split_ops needs compiled code, and {key} is {reason}")
                 self._report(reason)
 
-    def choose(self, tokens: int, variant: str | None) -> Trace | str:
+    def choose(self, rows: Rows, variant: str | None) -> Trace | str:
         """The compiled code for a step, or the reason that it has none."""
-        if (tokens, variant) not in self._choices:
+        if (rows, variant) not in self._choices:
             traces = self._traces.get(variant, [])
-            misfits = [trace.misfit(tokens) for trace in traces]
-            self._choices[tokens, variant] = (
+            misfits = [trace.misfit(rows) for trace in traces]
+            self._choices[rows, variant] = (
                 traces[misfits.index(None)]
                 if None in misfits
                 else f"not compiled: {misfits[-1] if misfits else self._failures.get(variant)}"
             )
-        return self._choices[tokens, variant]
+        return self._choices[rows, variant]
 
-    def _trace(self, dummy_step: DummyStep, tokens: int, variant: str | None) -> None:
-        def run(tokens: int) -> None:
-            with dummy_step(tokens, variant) as arguments:
+    def _trace(
+        self, dummy_step: DummyStep, rows: Rows, variant: str | None, by_request: Collection[str]
+    ) -> None:
+        def run(rows: Rows) -> None:
+            with dummy_step(rows, variant) as arguments:
                 self._forward(**arguments)
 
         try:
-            calls = rehearse(run, tokens)
-            with dummy_step(tokens, variant) as arguments:
-                trace = Trace(self._forward, arguments, calls, self._split_ops, self._compile)
+            calls = rehearse(run, rows)
+            with dummy_step(rows, variant) as arguments:
+                trace = Trace(
+                    self._forward, arguments, by_request, calls, self._split_ops, self._compile
+                )
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

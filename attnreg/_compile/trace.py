@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -17,19 +17,23 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from attnreg._compile.partition import SplitOps, partition
 from attnreg._compile.stitch import PieceCompiler, stitch
 from attnreg._errors import CaptureError
-from attnreg._forward.tape import TAPE, Call
+from attnreg._forward.context import ForwardContext, current_context
+from attnreg._forward.ops import per_request
+from attnreg._forward.tape import TAPE, Call, Rows
 
 _NOT_THE_MODEL = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_LAST_TOKENS = "last tokens"
 
 
 class Trace:
-    """A forward function as compiled pieces, for each token count that its guards admit.
+    """A forward function as compiled pieces, for all numbers of rows that its guards admit.
 
     Dynamo is not asked again, so nothing can recompile. All that it would check on each call is
-    fixed by the runner, but for the token count.
+    fixed by the runner, but for the numbers of tokens and requests.
 
     Args:
         arguments: The forward function's keywords. Each tensor has a row for each token.
+        by_request: The names of those that have a row for each request instead.
         calls: What it calls through `eagerly`.
     """
 
@@ -37,19 +41,24 @@ class Trace:
         self,
         forward: Callable[..., Any],
         arguments: Mapping[str, Any],
+        by_request: Collection[str],
         calls: Sequence[Call],
         split_ops: SplitOps,
         compiler: PieceCompiler,
     ) -> None:
         self._calls = calls  # the graph has only their handles
-        tensors = {k: _dynamic(v) for k, v in arguments.items() if isinstance(v, torch.Tensor)}
+        given = {**arguments, _LAST_TOKENS: _last_tokens()}
+        tensors = {k: _dynamic(v) for k, v in given.items() if isinstance(v, torch.Tensor)}
+        requests = {name: tensors[name] for name in (_LAST_TOKENS, *by_request)}
+        tokens = {name: tensor for name, tensor in tensors.items() if name not in requests}
+        others = {name: value for name, value in arguments.items() if name not in tensors}
         self._one_token_only = len(tensors["positions"]) == 1
         backend = _Backend(split_ops, compiler)
         # Dynamo would otherwise take the count to be at least 2, and leave no guard to say so.
         any_count = shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
         with any_count, TAPE.playing(calls), backend, _fresh(_entry) as entry:
             traced = torch.compile(entry, backend=backend, fullgraph=True, dynamic=False)
-            self._adopt(backend, tensors, traced(forward, tensors, {**arguments, **tensors}))
+            self._adopt(backend, tensors, traced(forward, tokens, requests, others))
 
     def _adopt(self, backend: "_Backend", tensors: Mapping[str, Any], result: Any) -> None:
         """Work out what Dynamo's own code passed to the graph, and what it made of the outputs."""
@@ -64,31 +73,36 @@ class Trace:
         self._leaves = [places.get(id(leaf)) for leaf in leaves]
         if any(id(leaf) not in places for leaf in leaves if leaf is not None):
             raise CaptureError("it returns something that is not computed from its inputs")
-        self._guards = [(guard.expr, guard.sloc) for guard in backend.shapes.guards]
-        self._ranges = list(backend.shapes.var_to_range.values())
+        marked = set(map(id, TAPE.per_request))
+        self._marked = [places[id(leaf)] for leaf in leaves if id(leaf) in marked]
+        shapes = backend.shapes
+        self._guards = [(guard.expr, guard.sloc) for guard in shapes.guards]
+        self._ranges = dict(shapes.var_to_range)
+        self._axes = {symbol: _axis(shapes, symbol) for symbol in self._ranges}
 
-    def misfit(self, tokens: int) -> str | None:
-        """Why the compiled code is not valid for this many tokens; `None` if it is."""
-        if self._one_token_only and tokens != 1:
+    def misfit(self, rows: Rows) -> str | None:
+        """Why the compiled code is not valid for these numbers of rows; `None` if it is."""
+        if self._one_token_only and rows.tokens != 1:
             return "the trace assumes one token"
         for condition, where in self._guards:
-            symbols = condition.free_symbols
-            if not condition.subs(dict.fromkeys(symbols, tokens)):
-                condition = condition.subs(dict.fromkeys(symbols, "tokens"))
+            if not condition.subs({each: getattr(rows, axis) for each, axis in self._axes.items()}):
+                condition = condition.subs(self._axes)
                 return f"the trace assumes {condition} at {where.maybe_user_loc or where}"
-        for bounds in self._ranges:
-            if not bounds.lower <= tokens <= bounds.upper:
-                return f"the trace assumes {bounds.lower} to {bounds.upper} tokens"
+        for symbol, bounds in self._ranges.items():
+            if not bounds.lower <= getattr(rows, axis := self._axes[symbol]) <= bounds.upper:
+                return f"the trace assumes {bounds.lower} to {bounds.upper} {axis}"
         return None
 
     def __call__(self, **arguments: Any) -> Any:
-        given = self._arguments.copy()
-        for at in self._counts:
-            given[at] = len(arguments["positions"])
+        given, arguments[_LAST_TOKENS] = self._arguments.copy(), _last_tokens()
+        for at, axis in self._counts.items():
+            given[at] = len(arguments["positions" if axis == "tokens" else _LAST_TOKENS])
         for at, name in self._inputs.items():
             given[at] = arguments[name]
         found: dict[Any, Any] = {None: None, **arguments}
         found.update(enumerate(self._run(*given)))
+        for place in self._marked:
+            per_request(found[place])
         return tree_unflatten([found[place] for place in self._leaves], self._structure)
 
 
@@ -104,7 +118,11 @@ class _Backend:
         _refuse_host_reads(graph)
         fake_mode: Any = TracingContext.get().fake_mode
         self.shapes = fake_mode.shape_env
-        self.counts = [at for at, value in enumerate(inputs) if isinstance(value, torch.SymInt)]
+        self.counts = {
+            at: _axis(self.shapes, value.node._expr)
+            for at, value in enumerate(inputs)
+            if isinstance(value, torch.SymInt)
+        }
         parts = partition(graph, inputs, split_ops=self._split_ops)
         # A cached piece brings back all the guards of the model that it was first compiled for.
         settings: Any = torch.compiler.config
@@ -125,13 +143,37 @@ class _Backend:
         vars(self).clear()
 
 
-def _entry(forward: Callable[..., Any], tensors: dict[str, Any], arguments: dict[str, Any]) -> Any:
-    tokens, *others = [tensor.shape[0] for tensor in tensors.values()]
-    for rows in others:
-        torch._check(rows == tokens)
+def _entry(
+    forward: Callable[..., Any],
+    by_token: dict[str, Any],
+    by_request: dict[str, Any],
+    others: dict[str, Any],
+) -> Any:
+    tokens, requests = _common_rows(by_token), _common_rows(by_request)
+    TAPE.last_tokens = by_request[_LAST_TOKENS]
     if TAPE.calls:
-        TAPE.tokens = tokens
-    return forward(**arguments)
+        TAPE.tokens, TAPE.requests = tokens, requests
+    inputs = {name: tensor for name, tensor in by_request.items() if name != _LAST_TOKENS}
+    return forward(**by_token, **inputs, **others)
+
+
+def _common_rows(tensors: dict[str, Any]) -> Any:
+    first, *others = [tensor.shape[0] for tensor in tensors.values()]
+    for rows in others:
+        torch._check(rows == first)
+    return first
+
+
+def _axis(shapes: Any, symbol: Any) -> str:
+    """Which field of `Rows` a symbol stands for, by the argument of `_entry` that brought it."""
+    source = repr(shapes.var_to_sources.get(symbol, ())[:1])
+    return "requests" if "local_name='by_request'" in source else "tokens"
+
+
+def _last_tokens() -> torch.Tensor:
+    context = current_context()
+    assert isinstance(context, ForwardContext)
+    return context.last_tokens
 
 
 @contextlib.contextmanager

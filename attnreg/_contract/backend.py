@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
-from attnreg._contract.cache import KVCache
+from attnreg._contract.cache import KVCache, Scale
 from attnreg._contract.driver import Driver
 from attnreg._contract.step import Step
 from attnreg._specs.config import Config
@@ -135,8 +135,8 @@ class AttentionBackend(Backend[Metadata, AttentionCall]):
         self.attend(metadata, step, call)
 
     def write(self, metadata: Metadata, step: Step, call: AttentionCall) -> None:
-        """Store `call.key` and `call.value` at `step.device.slots`. The default is plain torch."""
-        cache, slots, page_size = call.cache, step.device.slots, self.context.page_size
+        """Store `call.key` and `call.value` at `step.slot_mapping`. The default is plain torch."""
+        cache, slots, page_size = call.cache, step.slot_mapping, self.context.page_size
         where = (slots // page_size, slots % page_size)
         _store(cache.keys, where, call.key, cache.key_scale)
         if not self.spec.latent:
@@ -148,10 +148,11 @@ class AttentionBackend(Backend[Metadata, AttentionCall]):
 
 
 def _store(
-    pages: torch.Tensor, where: tuple[torch.Tensor, torch.Tensor], rows: torch.Tensor, scale: float
+    pages: torch.Tensor, where: tuple[torch.Tensor, torch.Tensor], rows: torch.Tensor, scale: Scale
 ) -> None:
     if pages.dtype != rows.dtype:
         limit = torch.finfo(pages.dtype).max
+        scale = scale[:, None] if isinstance(scale, torch.Tensor) else scale
         rows = (rows.float() / scale).clamp(-limit, limit).to(pages.dtype)
         pages, rows = pages.view(torch.uint8), rows.view(torch.uint8)
     pages[where] = rows

@@ -1,17 +1,18 @@
 """The memory that layers keep between steps: the engine's own, or allocated here."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Self
+from dataclasses import dataclass, field
+from typing import Self, TypeAlias
 
 import torch
 
 from attnreg._errors import ConfigError, describe
-from attnreg._resolver.plan import Group, Plan
+from attnreg._resolver.plan import Plan
 from attnreg._specs.device import Device
-from attnreg._specs.layers import AttentionSpec, StateSpec
-from attnreg._specs.report import CacheLayout
+from attnreg._specs.layers import StateSpec
 from attnreg._specs.validate import check_count, check_positive
+
+Scale: TypeAlias = float | torch.Tensor
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -29,32 +30,21 @@ class KVCache:
         keys: A `[pages, page_size, heads, key_dim]` view.
         values: A `[pages, page_size, heads, value_dim]` view. For latent attention it is
             `keys[..., :rank]`.
-        key_scale: For an fp8 cache, what stored keys are multiplied by.
+        key_scale: For an fp8 cache, what stored keys are multiplied by. Graphs freeze a number. A
+            float32 tensor on the device, of one value or one for each head, may be updated in
+            place. A backend sees such a tensor as `[heads]`, and both scales in the same form.
         value_scale: Likewise. For latent attention it equals `key_scale`.
     """
 
     keys: torch.Tensor
     values: torch.Tensor
-    key_scale: float = 1.0
-    value_scale: float = 1.0
+    key_scale: Scale = 1.0
+    value_scale: Scale = 1.0
 
     def __post_init__(self) -> None:
-        check_positive("key_scale", self.key_scale)
-        check_positive("value_scale", self.value_scale)
-
-
-def split_pages(kv: KVCache, page_size: int) -> KVCache:
-    """The same memory in smaller pages."""
-    if page_size == kv.keys.shape[1]:
-        return kv
-    try:
-        keys, values = (each.view(-1, page_size, *each.shape[2:]) for each in (kv.keys, kv.values))
-    except RuntimeError:
-        raise ConfigError(
-            f"a cache with strides {kv.keys.stride()} cannot be split into kernel pages of "
-            f"{page_size}: its tokens must be evenly spaced across pages"
-        ) from None
-    return replace(kv, keys=keys, values=values)
+        for name in ("key_scale", "value_scale"):
+            if not isinstance(scale := getattr(self, name), torch.Tensor):
+                check_positive(name, scale)
 
 
 @dataclass(frozen=True)
@@ -116,102 +106,3 @@ class Cache:
                 values = keys if spec.latent else zeros(shape, config.kv_dtype)
                 kv[layer] = KVCache(keys, values[..., : spec.value_dim])
         return cls(kv, state)
-
-
-def check_cache(cache: Cache, plan: Plan, group: Group, device: torch.device) -> int:
-    """Check a group's memory against the plan. Returns the pages or slots that are the engine's."""
-    if not isinstance(cache, Cache):
-        raise ConfigError(f"cache must be an attnreg.Cache, not {type(cache).__name__}")
-    is_state = isinstance(group.spec, StateSpec)
-    name, by_layer = ("cache.state", cache.state) if is_state else ("cache.kv", cache.kv)
-    sizes = set()
-    for layer in group.layers:
-        where = f"{name}[{layer}]"
-        if layer not in by_layer:
-            raise ConfigError(f"{where} is missing")
-        if isinstance(group.spec, StateSpec):
-            sizes |= _check_state(where, cache.state[layer], group.spec, plan, device)
-        else:
-            sizes |= _check_kv(where, cache.kv[layer], group.spec, plan, device)
-            for offer in group.served_by.offers:
-                _check_layout(where, cache.kv[layer], group.spec, offer.support.layout)
-    scratch = plan.scratch_slots if is_state else plan.scratch_pages
-    if len(sizes) != 1 or min(sizes) <= scratch:
-        raise ConfigError(
-            f"the tensors of {group} in {name} must have one length, above the {scratch} "
-            f"scratch entries; they have {sorted(sizes)}"
-        )
-    _check_apart(cache, group)
-    if not is_state:
-        check_count("the cache's number of token slots", min(sizes) * plan.page_size)
-    return min(sizes) - scratch
-
-
-def _check_apart(cache: Cache, group: Group) -> None:
-    """A group's layers share their page ids, so they cannot share memory. Two groups can."""
-    owners: dict[int, int] = {}
-    for layer in group.layers:
-        is_state = isinstance(group.spec, StateSpec)
-        tensors = cache.state[layer] if is_state else (cache.kv[layer].keys, cache.kv[layer].values)
-        for tensor in tensors:
-            if (owner := owners.setdefault(tensor.data_ptr(), layer)) != layer:
-                raise ConfigError(f"layers {owner} and {layer} have the same memory in the cache")
-
-
-def _check_state(
-    where: str, state: Sequence[torch.Tensor], spec: StateSpec, plan: Plan, device: torch.device
-) -> set[int]:
-    if len(state) != len(spec.tensors):
-        raise ConfigError(f"{where} has {len(state)} tensors; its spec has {len(spec.tensors)}")
-    return {
-        _check_tensor(where, tensor, each.shape, each.dtype or plan.config.dtype, device)
-        for tensor, each in zip(state, spec.tensors, strict=True)
-    }
-
-
-def _check_kv(
-    where: str, kv: KVCache, spec: AttentionSpec, plan: Plan, device: torch.device
-) -> set[int]:
-    if not isinstance(kv, KVCache):
-        raise ConfigError(f"{where} must be a KVCache, not {type(kv).__name__}")
-    page, dtype = (plan.page_size, spec.cache_heads), plan.config.kv_dtype
-    sizes = {
-        _check_tensor(f"{where}.keys", kv.keys, (*page, spec.key_dim), dtype, device),
-        _check_tensor(f"{where}.values", kv.values, (*page, spec.value_dim), dtype, device),
-    }
-    if not plan.config.fp8_kv and (kv.key_scale, kv.value_scale) != (1, 1):
-        raise ConfigError(f"{where} has scales, which only an fp8 cache can use")
-    aliased = kv.keys.data_ptr() == kv.values.data_ptr()
-    if spec.latent:
-        if not aliased or kv.keys.stride() != kv.values.stride() or kv.key_scale != kv.value_scale:
-            raise ConfigError(f"{where}.values must be keys[..., :rank], with the same scale")
-    elif aliased:
-        raise ConfigError(f"{where}.keys and values are the same memory")
-    return sizes
-
-
-def _check_layout(where: str, kv: KVCache, spec: AttentionSpec, layout: CacheLayout) -> None:
-    keys, values = kv.keys, kv.values
-    fits = keys.stride(-1) == values.stride(-1) == 1
-    if layout is CacheLayout.MATCHED:
-        fits = fits and keys.stride() == values.stride()
-    elif layout is CacheLayout.CONTIGUOUS:
-        fits = keys.is_contiguous() and (bool(spec.latent) or values.is_contiguous())
-    if not fits:
-        raise ConfigError(
-            f"{where} has strides {keys.stride()} and {values.stride()}, "
-            f"and its backend needs the {layout} layout"
-        )
-
-
-def _check_tensor(
-    where: str, tensor: object, shape: tuple[int, ...], dtype: str, device: torch.device
-) -> int:
-    if not isinstance(tensor, torch.Tensor):
-        raise ConfigError(f"{where} must be a tensor, not {type(tensor).__name__}")
-    if (tensor.shape[1:], tensor.dtype, tensor.device) != (shape, torch_dtype(dtype), device):
-        raise ConfigError(
-            f"{where} must be {dtype} of shape {('n', *shape)} on {device}, "
-            f"not {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
-        )
-    return len(tensor)

@@ -71,12 +71,22 @@ class Driver(abc.ABC):
         """Queue a copy from a `host_buffer`, and record any event `copied` behind it."""
         target.copy_(source)
 
+    def record(self, event: Event) -> None:
+        """Record an event behind all that the step has queued."""
+        self.upload(
+            torch.empty(0, dtype=torch.uint8, device=self.device), self.host_buffer(0), event
+        )
+
     def event(self) -> Event:
         """A new event."""
         return _PastEvent()
 
+    def pool_bytes(self) -> int:
+        """The memory that the graphs' pool holds, or 0 if the device does not say."""
+        return 0
+
     def close(self) -> None:  # noqa: B027
-        """Wait for the device and release the pool."""
+        """Wait for the device and release the pool. A later capture starts a new one."""
 
 
 class _PastEvent:

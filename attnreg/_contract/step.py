@@ -1,11 +1,13 @@
 """A padded batch, as a backend sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
+
+from attnreg._errors import PluginError
 
 
 class StepShape(NamedTuple):
@@ -14,8 +16,7 @@ class StepShape(NamedTuple):
     Attributes:
         tokens: Rows of the query, padding included.
         requests: Requests, padding included.
-        decode: Whether every request has `max_query_len` tokens and, if real, a context. In a
-            decode no request reads a page that another writes; in other steps one may.
+        decode: Whether every request has `max_query_len` tokens and, if real, a context.
         max_query_len: A bound on query lengths; under a graph, for all replays.
         max_seq_len: A bound on `seq_lens`; under a graph, for all replays.
         captured: Whether the backend's calls are inside a graph.
@@ -30,7 +31,10 @@ class StepShape(NamedTuple):
 
 
 class HostLengths(NamedTuple):
-    """Host copies of the `StepTensors` of the same names. Read them; never write to them."""
+    """Host copies of the `StepTensors` of the same names, under `Need.HOST_LENGTHS`.
+
+    Read them; never write to them.
+    """
 
     query_starts: npt.NDArray[np.int32]
     seq_lens: npt.NDArray[np.int32]
@@ -49,10 +53,12 @@ class StepTensors(NamedTuple):
         positions: `[tokens]`: each token's position; 0 for padding.
         query_starts: `[requests + 1]`: each request's first token, then `tokens`.
         seq_lens: `[requests]`: lengths with the new tokens. See `Padding` for padding's.
-        page_starts: `[requests + 1]`: where each request's pages start in `pages`, then the end.
-        pages: Kernel page ids, request after request. Entries past the end are stale. A page that
-            the engine has freed, having left a window, is replaced with the request's last.
-        slots: `[tokens]`: `page * page_size + offset`; for padding, the scratch page's first.
+        page_starts: Under `Need.PAGE_LIST`, `[requests + 1]`: where each request's pages start in
+            `pages`, then the end. Otherwise empty.
+        pages: Under `Need.PAGE_LIST`, kernel page ids, request after request. Entries past the end
+            are stale. A page that has left a window is replaced with the request's last.
+        slots: `[tokens]`: the slot mapping, `page * page_size + offset`. Padding has the scratch
+            page's first slot, so no entry is negative.
         state_slots: `[requests]` in a state group: each one's slot; for padding, a scratch slot.
     """
 
@@ -66,13 +72,16 @@ class StepTensors(NamedTuple):
     state_slots: torch.Tensor
 
     def page_table(self, width: int) -> torch.Tensor:
-        """The pages as a new `[requests, width]` table; a row's spare entries repeat a valid id.
-
-        This is device work, so it belongs in `Backend.derive`.
-        """
+        """`Step.dense_page_table`, made from the page list."""
         starts = self.page_starts
+        if not len(starts):
+            raise PluginError("the page list needs Need.PAGE_LIST; or use step.dense_page_table")
         index = starts[:-1, None] + torch.arange(width, dtype=torch.int32, device=starts.device)
         return self.pages[torch.minimum(index, (starts[1:, None] - 1).clamp(min=0))]
+
+
+def _no_tensor() -> torch.Tensor:
+    return torch.empty(0, dtype=torch.int32, device="cpu")
 
 
 @dataclass(slots=True)
@@ -80,11 +89,20 @@ class Step:
     """One KV group's view of one step.
 
     Under a graph, `forward` and `derive` see the step that was captured, so all but `shape` and
-    `device` would be stale there. The hooks see each step afresh.
+    the tensors would be stale there. The hooks see each step afresh.
 
     Attributes:
         num_requests: Real requests.
         num_tokens: Real tokens.
+        host: Only under `Need.HOST_LENGTHS`. Otherwise, reading from it is an error.
+        page_table: int32 `[requests, columns]`, the block table, in kernel pages. Only the columns
+            in a request's `page_range` may be read. It may be the engine's own tensor, with any
+            row stride; then it may lack the rows of `Padding.EMPTY` requests.
+        page_range: `[requests, 2]`: the first and last column that the request's new tokens see.
+            Earlier pages have left its window, and the engine may have given them away.
+        shares_pages: `[requests]`: in a decode, nonzero where a request reads a page that another
+            writes. Only a kernel that writes and attends in one pass has to care.
+        min_query_len: No real request has fewer new tokens.
     """
 
     shape: StepShape
@@ -92,3 +110,34 @@ class Step:
     num_tokens: int
     host: HostLengths
     device: StepTensors
+    page_table: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
+    page_range: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
+    shares_pages: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
+    min_query_len: int = field(default=1, kw_only=True)
+
+    @property
+    def slot_mapping(self) -> torch.Tensor:
+        """`[tokens]`: where each new token's key and value go. The same as `device.slots`."""
+        return self.device.slots
+
+    def dense_page_table(self, width: int, *, from_window: bool = False) -> torch.Tensor:
+        """A new `[requests, width]` table, for kernels that read past `page_range` and mask.
+
+        Every entry is a page that the request sees, so what it holds is finite. With
+        `from_window`, each row starts at the first such page. This is device work, so it belongs
+        in `Backend.derive`.
+        """
+        table, first = self.page_table, self.page_range[:, :1]
+        columns = torch.arange(width, device=table.device) + first * from_window
+        rows = torch.arange(len(first), device=table.device).clamp(max=len(table) - 1)
+        return table[rows[:, None], visible_columns(columns, self.page_range)]
+
+
+def visible_columns(columns: torch.Tensor, page_range: torch.Tensor) -> torch.Tensor:
+    """The rule for pages that a request does not see: its last page stands in for each of them.
+
+    A kernel's tile may reach into one and weigh it by zero, so it must be finite. A page that was
+    given away need not be, and nor need the scratch page, where padding lands.
+    """
+    first, last = page_range[:, :1], page_range[:, 1:]
+    return torch.where((first <= columns) & (columns <= last), columns, last)

@@ -1,50 +1,53 @@
-"""The forward pass in progress, which the model's calls to attnreg reach."""
+"""The forward context: the step in progress, which the model's calls to attnreg reach."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from typing import Any, TypeAlias
 
 import torch
 
 from attnreg._contract.backend import AttentionCall, Mixer, StateCall
-from attnreg._contract.cache import Cache, torch_dtype
+from attnreg._contract.cache import Cache
 from attnreg._errors import StepError
-from attnreg._forward.group_backend import LoadedLane
-from attnreg._resolver.plan import Group, Plan
-from attnreg._specs.layers import AttentionSpec, StateSpec
+from attnreg._forward.group_backend import GroupBackend
+from attnreg._resolver.plan import Plan
+from attnreg._specs.layers import StateSpec
+
+Layers: TypeAlias = Mapping[tuple[str, int], tuple[GroupBackend, Any]]
+"""By `"attention"` or `"state"` and index: a layer's backend, and the memory that it is given."""
 
 
-class Layers:
-    """A model's layers as the plan has them, with what each keeps."""
-
-    def __init__(
-        self, plan: Plan, cache: Cache, mixers: Mapping[int, Mixer], device: torch.device
-    ) -> None:
-        self.cache, self.mixers, self.device = cache, mixers, device
-        self.dtype = torch_dtype(plan.config.dtype)
-        self.groups: dict[tuple[str, int], Group] = {
-            ("state" if isinstance(group.spec, StateSpec) else "attention", layer): group
-            for group in plan.groups
-            for layer in group.layers
-        }
+def bind_layers(
+    plan: Plan, backends: Sequence[GroupBackend], cache: Cache, mixers: Mapping[int, Mixer]
+) -> Layers:
+    layers: dict[tuple[str, int], tuple[GroupBackend, Any]] = {}
+    for group, backend in zip(plan.groups, backends, strict=True):
+        for layer in group.layers:
+            if isinstance(group.spec, StateSpec):
+                layers["state", layer] = backend, (tuple(cache.state[layer]), mixers[layer])
+            else:
+                layers["attention", layer] = backend, backend.view(cache.kv[layer])
+    return layers
 
 
-class ForwardPass:
-    """Runs layers for the step that is loaded.
+class ForwardContext:
+    """Runs each of the model's layers, once, on the step that is loaded.
 
     Attributes:
         tokens: Rows that the model sees, padding included.
+        last_tokens: The row of each request's last token.
+        fills_every_row: Whether backends see padding rows. If not, outputs must start out finite.
+        per_request: The tensors that the model has marked as having a row for each request.
     """
 
-    def __init__(self, layers: Layers, lanes: Sequence[LoadedLane], tokens: int) -> None:
-        self._layers, self._lanes = layers, lanes
-        self._pending = dict(layers.groups)
-        self.tokens = tokens
-
-    @property
-    def fills_every_row(self) -> bool:
-        """Whether backends see padding rows. If not, their output must start out finite."""
-        return self._lanes[0].step.shape.tokens == self.tokens
+    def __init__(
+        self, layers: Layers, tokens: int, last_tokens: torch.Tensor, fills_every_row: bool
+    ) -> None:
+        self._layers, self._pending, self.last_tokens = layers, dict(layers), last_tokens
+        self.tokens, self.fills_every_row = tokens, fills_every_row
+        self.per_request: list[weakref.ref[torch.Tensor]] = []
 
     def attend(
         self,
@@ -55,24 +58,21 @@ class ForwardPass:
         out: torch.Tensor,
         sinks: torch.Tensor | None,
     ) -> None:
-        group = self._claim("attention", layer)
-        spec, loaded = group.spec, self._lanes[group.index]
-        assert isinstance(spec, AttentionSpec)
-        self._check(layer, "query", query, (spec.num_heads, spec.key_dim))
-        self._check(layer, "key", key, (spec.cache_heads, spec.key_dim))
-        self._check(layer, "value", value, (spec.cache_heads, spec.value_dim))
-        given = None if sinks is None else (*sinks.shape, sinks.device)
-        if given != ((spec.num_heads, query.device) if spec.sinks else None):
-            wanted = f"{spec.num_heads} sinks on {query.device}" if spec.sinks else "no sinks"
-            raise StepError(f"layer {layer}: its spec has {wanted}, and the call has {given}")
-        query, key, value, out = self._rows(loaded, query, key, value, out)
-        loaded.forward(AttentionCall(query, key, value, out, loaded.lane.kv[layer], sinks))
+        backend, cache = self._claim("attention", layer)
+        call = AttentionCall(query, key, value, out, cache, sinks)
+        backend.attend(f"layer {layer}", call, self.tokens)
 
     def mix(self, layer: int, hidden: torch.Tensor, out: torch.Tensor) -> None:
-        loaded, layers = self._lanes[self._claim("state", layer).index], self._layers
-        self._check(layer, "input", hidden, hidden.shape[1:])
-        hidden, out = self._rows(loaded, hidden, out)
-        loaded.forward(StateCall(hidden, out, layers.cache.state[layer], layers.mixers[layer]))
+        backend, (state, mixer) = self._claim("state", layer)
+        backend.mix(f"layer {layer}", StateCall(hidden, out, state, mixer), self.tokens)
+
+    def last_rows(self, x: torch.Tensor) -> torch.Tensor:
+        if x.shape[:1] != (self.tokens,):
+            raise StepError(
+                f"last_tokens needs a row for each of the {self.tokens} tokens, "
+                f"not a tensor of shape {tuple(x.shape)}"
+            )
+        return x.index_select(0, self.last_tokens)
 
     def check_complete(self) -> None:
         """A layer that bypasses attnreg would attend across requests, and keep nothing."""
@@ -83,30 +83,22 @@ class ForwardPass:
                 f"through attnreg, the first being {family} layer {layer}"
             )
 
-    def _claim(self, family: str, layer: int) -> Group:
-        if group := self._pending.pop((family, layer), None):
-            return group
-        if (family, layer) in self._layers.groups:
+    def _claim(self, family: str, layer: int) -> tuple[GroupBackend, Any]:
+        if found := self._pending.pop((family, layer), None):
+            return found
+        if (family, layer) in self._layers:
             raise StepError(f"{family} layer {layer} ran twice in one step")
         raise StepError(f"the plan has no {family} layer {layer!r}")
 
-    def _check(self, layer: int, name: str, tensor: torch.Tensor, row: tuple[int, ...]) -> None:
-        shape, dtype, device = (self.tokens, *row), self._layers.dtype, self._layers.device
-        if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
-            raise StepError(
-                f"layer {layer}: {name} must be {dtype} of shape {shape} on {device}, "
-                f"not {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
-            )
-
-    def _rows(self, loaded: LoadedLane, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        rows = loaded.step.shape.tokens
-        return tensors if rows == self.tokens else [tensor[:rows] for tensor in tensors]
-
 
 class NoCache:
-    """Stands in for a forward pass when there is no cache. Layers leave their output as zeros."""
+    """Stands in for a forward context when there is no cache. Layers leave their output zeros."""
 
     fills_every_row = False
+
+    def __init__(self, requests: int | None) -> None:
+        self._requests = requests
+        self.per_request: list[weakref.ref[torch.Tensor]] = []
 
     def attend(self, *args: object) -> None:
         pass
@@ -114,11 +106,14 @@ class NoCache:
     def mix(self, *args: object) -> None:
         pass
 
+    def last_rows(self, x: torch.Tensor) -> torch.Tensor:
+        return x[: self._requests].clone()
 
-_current: ContextVar[ForwardPass | NoCache] = ContextVar("attnreg_forward_pass")
+
+_current: ContextVar[ForwardContext | NoCache] = ContextVar("attnreg_forward_context")
 
 
-def current_pass() -> ForwardPass | NoCache:
+def current_context() -> ForwardContext | NoCache:
     try:
         return _current.get()
     except LookupError:
@@ -129,8 +124,8 @@ def current_pass() -> ForwardPass | NoCache:
 
 
 @contextlib.contextmanager
-def running(forward_pass: ForwardPass | NoCache) -> Iterator[None]:
-    token = _current.set(forward_pass)
+def set_forward_context(context: ForwardContext | NoCache) -> Iterator[None]:
+    token = _current.set(context)
     try:
         yield
     finally:

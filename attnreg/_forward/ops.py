@@ -1,5 +1,6 @@
 """What a model calls."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
@@ -7,7 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from attnreg._errors import StepError
-from attnreg._forward.context import NoCache, current_pass, running
+from attnreg._forward.context import NoCache, current_context, set_forward_context
 from attnreg._forward.tape import CALLS, TAPE
 from attnreg._graphs.capture import current_capture, piecewise_capture
 
@@ -58,6 +59,37 @@ def recurrent(hidden: torch.Tensor, *, layer: int) -> torch.Tensor:
     return out
 
 
+def last_tokens(x: torch.Tensor) -> torch.Tensor:
+    """The row of each request's last token, which is all that the output head and sampling need.
+
+    Args:
+        x: `[tokens, ...]`.
+
+    Returns:
+        `[requests, ...]`. Like `x`, it ends with padding rows, which repeat the first token's.
+    """
+    if not torch.compiler.is_dynamo_compiling():
+        return per_request(current_context().last_rows(x))
+    if TAPE.last_tokens is None:
+        # An engine's own torch.compile: the rows are not among the trace's inputs.
+        rows: torch.Tensor = torch.compiler.disable(last_tokens)(x)
+        return rows
+    return per_request(x.index_select(0, TAPE.last_tokens))
+
+
+def per_request(x: torch.Tensor) -> torch.Tensor:
+    """Mark a tensor that the forward function returns as having a row for each request.
+
+    Returns:
+        `x` itself. Return that very tensor: one that is computed from it is not marked.
+    """
+    if not torch.compiler.is_dynamo_compiling():
+        current_context().per_request.append(weakref.ref(x))
+    elif TAPE.last_tokens is not None:
+        TAPE.per_request.append(x)
+    return x
+
+
 def eagerly(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """Call code that cannot be captured, such as code that reads back to the host.
 
@@ -77,22 +109,25 @@ def eagerly(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R
     return result
 
 
-def without_cache() -> AbstractContextManager[None]:
+def without_cache(requests: int | None = None) -> AbstractContextManager[None]:
     """A scope in which `attention` and `recurrent` return zeros and need no cache or runner.
 
     Use it to measure the model's peak memory before the cache is sized.
+
+    Args:
+        requests: The most rows that `last_tokens` gives. By default, one for each token.
     """
-    return running(NoCache())
+    return set_forward_context(NoCache(requests))
 
 
 def _layer(function: Callable[..., None], out: torch.Tensor, *args: object) -> None:
     if capture := piecewise_capture():
         capture.layer(function, out, *args)
     else:
-        function(out if current_pass().fills_every_row else out.zero_(), *args)
+        function(out if current_context().fills_every_row else out.zero_(), *args)
 
 
-# A replay calls these again under a later pass, so they look the pass up each time.
+# A replay calls these again in a later step, so they look the context up each time.
 def _attend(
     out: torch.Tensor,
     query: torch.Tensor,
@@ -101,11 +136,11 @@ def _attend(
     sinks: torch.Tensor | None,
     layer: int,
 ) -> None:
-    current_pass().attend(layer, query, key, value, out, sinks)
+    current_context().attend(layer, query, key, value, out, sinks)
 
 
 def _mix(out: torch.Tensor, hidden: torch.Tensor, layer: int) -> None:
-    current_pass().mix(layer, hidden, out)
+    current_context().mix(layer, hidden, out)
 
 
 def _attention(out: torch.Tensor, *args: object) -> None:

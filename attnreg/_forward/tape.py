@@ -1,16 +1,16 @@
 """Tracing through `eagerly`, whose functions cannot run on fake tensors.
 
-The model is rehearsed at two sizes. That tells the trace, call by call, what each will return.
+The model is rehearsed at a few sizes. That tells the trace, call by call, what each will return.
 """
 
 import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
@@ -19,22 +19,29 @@ from attnreg._errors import CaptureError
 from attnreg._graphs.capture import Capture, call_into, name_of, outside_capture
 
 
+class Rows(NamedTuple):
+    """The two sizes that change from step to step, padding included."""
+
+    tokens: int
+    requests: int
+
+
 @dataclass
 class Blank:
-    """A tensor that a call returns. Each dimension is `fixed + per_token * tokens`."""
+    """A tensor that a call returns. Each dimension is `fixed`, plus its `rates` times the rows."""
 
     fixed: list[int]
-    per_token: list[int]
+    rates: list[list[int]]
     dtype: torch.dtype
     device: torch.device
 
     @classmethod
     def like(cls, tensor: torch.Tensor) -> "Blank":
-        return cls(list(tensor.shape), [0] * tensor.dim(), tensor.dtype, tensor.device)
+        return cls(list(tensor.shape), [[0, 0] for _ in tensor.shape], tensor.dtype, tensor.device)
 
-    def allocate(self, tokens: int) -> torch.Tensor:
-        shape = [a + b * tokens for a, b in zip(self.fixed, self.per_token, strict=True)]
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def shape(self, tokens: int, requests: int) -> list[int]:
+        sizes = zip(self.fixed, self.rates, strict=True)
+        return [a + b * tokens + (c and c * requests) for a, (b, c) in sizes]
 
 
 class Call:
@@ -69,15 +76,29 @@ class Call:
         targets = tree_map_only(Blank, lambda _: next(unused), tree_leaves(self.results))
         call_into(functools.partial(self.function, *args, **kwargs), targets)
 
-    def generalize(self, tokens: int, other: "Call", other_tokens: int) -> bool:
-        """Learn which dimensions grow, from a call at another size. False if they differ more."""
-        for mine, theirs in zip(*map(tree_leaves, (self.results, other.results)), strict=False):
-            if isinstance(mine, Blank) and isinstance(theirs, Blank):
-                for dim, sizes in enumerate(zip(mine.fixed, theirs.fixed, strict=False)):
-                    rate, rest = divmod(sizes[0] - sizes[1], tokens - other_tokens)
-                    for blank in (mine, theirs) if not rest else ():
-                        blank.fixed[dim], blank.per_token[dim] = sizes[0] - rate * tokens, rate
-        return _same(*((each.function, each._frozen, each.results) for each in (self, other)))
+    def generalize(self, rows: Rows, others: Mapping[int, tuple["Call", Rows]]) -> bool:
+        """Learn which dimensions grow. False if the calls differ by more than that.
+
+        Each of `others` was made with fewer rows along one axis of `Rows`, under which it is kept.
+        """
+        leaves = tree_leaves(self.results)
+        sizes = [each.fixed.copy() if isinstance(each, Blank) else [] for each in leaves]
+        for axis, (other, fewer) in others.items():
+            for mine, full, theirs in zip(leaves, sizes, tree_leaves(other.results), strict=False):
+                if not (isinstance(mine, Blank) and isinstance(theirs, Blank)):
+                    continue
+                for dim, (large, small) in enumerate(zip(full, theirs.fixed, strict=False)):
+                    mine.rates[dim][axis] = rate = (large - small) // (rows[axis] - fewer[axis])
+                    mine.fixed[dim] -= rate * rows[axis]
+        return all(
+            _same(self._outline(fewer), other._outline(fewer)) for other, fewer in others.values()
+        )
+
+    def _outline(self, rows: Rows) -> object:
+        def at_rows(blank: Blank) -> object:
+            return blank.shape(*rows), blank.dtype, blank.device
+
+        return self.function, self._frozen, tree_map_only(Blank, at_rows, self.results)
 
 
 CALLS: "weakref.WeakValueDictionary[int, Call]" = weakref.WeakValueDictionary()
@@ -102,30 +123,44 @@ class Rehearsal(Capture):
             function(out.zero_(), *args)
 
 
-def rehearse(run: Callable[[int], object], tokens: int) -> list[Call]:
-    """The calls that `run(tokens)` makes through `eagerly`, for any number of tokens."""
-    with Rehearsal() as first:
-        run(tokens)
-    if first.calls and tokens > 1:
-        few = min(3, tokens - 1)
-        with Rehearsal() as second:
-            run(few)
-        for index, call in enumerate(first.calls):
-            alike = len(first.calls) == len(second.calls)
-            if not (alike and call.generalize(tokens, second.calls[index], few)):
-                raise CaptureError(
-                    f"the call of {name_of(call)} through eagerly changes with the token count, "
-                    "by more than its tensors, its integers and sizes that are linear in the count"
-                )
-    return first.calls
+def rehearse(run: Callable[[Rows], object], rows: Rows) -> list[Call]:
+    """The calls that `run(rows)` makes through `eagerly`, for any numbers of rows."""
+
+    def calls_at(rows: Rows) -> list[Call]:
+        with Rehearsal() as rehearsal:
+            run(rows)
+        return rehearsal.calls
+
+    calls, others = calls_at(rows), {}
+    for axis, name in enumerate(Rows._fields):
+        if calls and rows[axis] > 1:
+            fewer = rows._replace(**{name: min(3, rows[axis] - 1)})
+            others[axis] = calls_at(fewer), fewer
+    alike = all(len(found) == len(calls) for found, _ in others.values())
+    for index, call in enumerate(calls):
+        if not (
+            alike and call.generalize(rows, {a: (c[index], r) for a, (c, r) in others.items()})
+        ):
+            raise CaptureError(
+                f"the call of {name_of(call)} through eagerly changes with the token count, "
+                "by more than its tensors, its integers and sizes that are linear in the count"
+            )
+    return calls
 
 
 class Tape:
-    """The rehearsed calls, for the trace in progress. Dynamo cannot follow a context variable."""
+    """The rehearsed calls, for the trace in progress. Dynamo cannot follow a context variable.
+
+    Attributes:
+        last_tokens: The trace's input that `attnreg.last_tokens` selects by.
+        per_request: The tensors that the traced code has marked.
+    """
 
     def __init__(self) -> None:
         self.calls: Sequence[Call] | None = None
-        self.played = self.tokens = 0
+        self.played = self.tokens = self.requests = 0
+        self.last_tokens: torch.Tensor | None = None
+        self.per_request: list[torch.Tensor] = []
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -135,7 +170,7 @@ class Tape:
             try:
                 yield
             finally:
-                self.calls = None
+                self.calls, self.last_tokens, self.per_request = None, None, []
 
     def trace_call(self, arguments: Any) -> Any:
         """Put the next call into the graph. Dynamo runs this."""
@@ -150,7 +185,8 @@ class Tape:
         def allocate(leaf: Any) -> Any:
             if not isinstance(leaf, Blank):
                 return leaf
-            outs.append(leaf.allocate(self.tokens))
+            shape = leaf.shape(self.tokens, self.requests)
+            outs.append(torch.empty(shape, dtype=leaf.dtype, device=leaf.device))
             return outs[-1]
 
         results = tree_map(allocate, call.results)

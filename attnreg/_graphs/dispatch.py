@@ -29,14 +29,6 @@ class GraphKey(NamedTuple):
         return f"the {self.mode} {kind} graph of {self.tokens} tokens{variant}"
 
 
-class Demand(NamedTuple):
-    """All that dispatch needs to know of a batch, and so all that ranks must agree on."""
-
-    tokens: int
-    decode: bool
-    no_full_graph: str | None = None
-
-
 class Route(NamedTuple):
     """How a step runs.
 
@@ -49,10 +41,6 @@ class Route(NamedTuple):
     key: GraphKey | None
     tokens: int
     reason: str | None = None
-
-    @property
-    def mode(self) -> GraphMode:
-        return self.key.mode if self.key else GraphMode.NONE
 
 
 class Dispatcher:
@@ -72,9 +60,9 @@ class Dispatcher:
         keys = [GraphKey(*shape, variant) for shape in shapes for variant in self._variants]
         return sorted(keys, key=lambda key: (-key.tokens, key.decode))
 
-    def dispatch(self, demand: Demand, variant: str | None) -> Route:
+    def dispatch(self, tokens: int, decode: bool, veto: str | None, variant: str | None) -> Route:
+        """`veto` is the batch's reason, if it has one, to stay out of full graphs."""
         plan, mode = self._plan, self._mixed_mode
-        tokens, decode, veto = demand
         if decode and not veto and (size := _next_size(plan.decode_sizes, tokens)):
             return self._decode_routes[size, variant]
 

@@ -19,6 +19,8 @@ class Stats:
         compilations: Distinct pieces compiled, or loaded from the compiler's cache.
         compiled_steps: Steps that ran compiled code.
         not_compiled: Why the model, or some of its graphs, could not be compiled.
+        graph_pool_bytes: The memory pool that the graphs share, as measured after capture.
+        buffer_bytes: The buffers that hold the model's inputs and outputs.
     """
 
     steps: dict[str, int] = field(default_factory=lambda: {"FULL": 0, "PIECEWISE": 0, "NONE": 0})
@@ -31,11 +33,18 @@ class Stats:
     compilations: int = 0
     compiled_steps: int = 0
     not_compiled: list[str] = field(default_factory=list)
+    graph_pool_bytes: int = 0
+    buffer_bytes: int = 0
 
     @property
     def padding_waste(self) -> float:
         """The share of all tokens run that were padding."""
         return self.padding_tokens / max(1, self.tokens + self.padding_tokens)
+
+    def _reset_start(self) -> None:
+        self.graphs = self.compilations = self.graph_pool_bytes = self.buffer_bytes = 0
+        self.capture_seconds = self.compile_seconds = 0.0
+        self.not_compiled = []
 
     def reset_steps(self) -> None:
         """Start the counts of steps afresh. What is known of start-up stays."""

@@ -1,16 +1,12 @@
-"""One step's requests as the engine describes them, and their lengths once checked."""
+"""One step's requests: as an engine describes them, and once they have been checked."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
 import torch
-
-from attnreg._errors import StepError
-from attnreg._specs.config import Config
 
 IntArray: TypeAlias = npt.NDArray[np.integer[Any]]
 HostInts: TypeAlias = Sequence[int] | IntArray
@@ -24,12 +20,14 @@ class Batch:
     Attributes:
         query_lens: Each request's new tokens, on the host.
         computed_lens: Each request's earlier tokens, on the host.
-        page_table: Each request's pages, in order and covering its new tokens too: one table for
-            all groups, or one for each group index. Lists and arrays are validated. A tensor
-            stays on the device, where ids out of range are sent to the scratch page.
+        page_table: The block table: each request's pages, in order and covering its new tokens
+            too. Give one table for all groups, or one for each group index. Lists and arrays are
+            checked at once. A tensor is checked by the device, and a later call raises.
         state_slots: Each request's slot, for a model with state layers.
         variant: One of `Config.variants`, or `None` for the plain forward pass.
         no_full_graph: A reason to keep this batch out of full graphs. It is counted.
+        rows: On the host, the row of `page_table` that each request uses. A tensor is then not
+            copied: the device reads it where it lies, when the step's turn on the stream comes.
     """
 
     query_lens: HostInts
@@ -38,121 +36,82 @@ class Batch:
     state_slots: HostInts | None = None
     variant: str | None = None
     no_full_graph: str | None = None
+    rows: HostInts | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class PaddedBatch:
+    """One step as an engine has padded it and laid it out on the device, for a `GroupRuntime`.
+
+    Real requests come first. The tensors' lengths are the padded sizes.
+
+    Attributes:
+        query_starts: On the host, each real request's first token, then the number of real
+            tokens. Padding requests, if they are listed, have no tokens.
+        seq_lens: `[requests]` on the device: each request's length with its new tokens.
+        page_table: `[requests, columns]` int32 on the device: the block table.
+        slot_mapping: `[tokens]` on the device: each new token's `page * page_size + offset`, or -1
+            for one that is not to be stored, such as padding.
+        decode: Whether the step runs as a uniform decode. Each real request must then bring
+            `Config.query_len` tokens.
+        host_seq_lens: `seq_lens` on the host. A backend with `Need.HOST_LENGTHS` must have them,
+            exact. For any other they are optional, and may be upper bounds.
+    """
+
+    query_starts: HostInts
+    seq_lens: torch.Tensor
+    page_table: torch.Tensor
+    slot_mapping: torch.Tensor
+    decode: bool = False
+    host_seq_lens: HostInts | None = None
 
 
 @dataclass(slots=True)
-class Lengths:
-    """A batch's lengths, checked against the config's limits.
+class HostTable:
+    """A page table from the host: the ids in use, request after request.
 
     Attributes:
-        query: New tokens by request.
-        total: All tokens by request.
-        query_starts: Each request's first token in the step, then the number of tokens.
-        positions: Each token's position in its request.
-        is_decode: Every request has a context and brings the config's decode length.
+        starts: Where each request's ids start, then their number.
+    """
+
+    ids: IntArray
+    starts: IntArray
+
+
+Table: TypeAlias = torch.Tensor | HostTable | Callable[[], torch.Tensor] | None
+"""A group's table: the engine's own, the host's, or a copy from `Driver.hand_over`."""
+
+
+@dataclass(slots=True)
+class CheckedBatch:
+    """A valid batch, and the one verdict on it that dispatcher and backends share.
+
+    Attributes:
+        query_starts: Each request's first token, then `tokens`.
+        seq_lens: Lengths with the new tokens. With `device_seq_lens` they are upper bounds.
+        decode: Every request has a context and brings the config's decode length.
+        ragged_decode: It would be a decode, but that some request brings fewer drafts.
+        shares_pages: A host table shows that one request reads a page that another writes.
+        tables: By group.
+        rows: Each request's row in the tables that are the engine's own.
+        last_row: The largest of those.
+        on_scratch: Whether ids may name the scratch pages.
     """
 
     requests: int
     tokens: int
-    query: IntArray
-    total: IntArray
     query_starts: IntArray
-    positions: IntArray
-    longest_query: int
-    longest: int
-    is_decode: bool
-
-    @classmethod
-    def of(cls, batch: Batch, config: Config) -> "Lengths":
-        given = host_ints("query_lens", batch.query_lens)
-        requests = len(given)
-        computed = host_ints("computed_lens", batch.computed_lens, requests)
-        if requests > config.max_seqs:
-            raise StepError(f"query_lens has {requests} requests; max_seqs is {config.max_seqs}")
-        if not requests:
-            return cls(0, 0, given, given, starts_of(given), given, 0, 0, is_decode=True)
-
-        limit = config.max_seq_len
-        query, starts, tokens, longest_query, is_uniform = _queries(given.tobytes(), limit)
-        least_computed, most_computed = _bounds("computed_lens", computed, 0, limit)
-        total = computed + query
-        longest = most_computed + longest_query if is_uniform else total.item(total.argmax())
-        if longest > limit:
-            raise StepError(
-                f"computed_lens + query_lens is {longest} for request {total.argmax()}; "
-                f"max_seq_len is {limit}"
-            )
-        if tokens > config.step_tokens:
-            raise StepError(f"query_lens add up to {tokens}; max_tokens is {config.step_tokens}")
-        positions = computed
-        if longest_query > 1:
-            positions = np.arange(tokens) + (computed - starts[:-1]).repeat(query)
-        is_decode = is_uniform and least_computed > 0 and longest_query == config.query_len
-        return cls(
-            requests, tokens, query, total, starts, positions, longest_query, longest, is_decode
-        )
-
-    def by_token(self, by_request: IntArray) -> IntArray:
-        """Each request's value, repeated for each of its new tokens."""
-        return by_request.repeat(self.query) if self.longest_query > 1 else by_request
-
-    def at_last_token(self, by_token: IntArray) -> IntArray:
-        """The value of each request's last token."""
-        return by_token[self.query_starts[1:] - 1] if self.longest_query > 1 else by_token
-
-
-def starts_of(counts: IntArray) -> IntArray:
-    """Where each run starts when runs of these lengths are laid end to end, and then the end."""
-    starts = np.zeros(len(counts) + 1, np.int64)
-    np.add.accumulate(counts, out=starts[1:])
-    return starts
-
-
-@functools.lru_cache(maxsize=256)
-def _queries(lens: bytes, limit: int) -> tuple[IntArray, IntArray, int, int, bool]:
-    """Query lengths, their starts, sum and maximum, and whether all are equal. Decodes repeat."""
-    query = np.frombuffer(lens, np.int64)
-    shortest, longest = _bounds("query_lens", query, 1, limit)
-    starts = starts_of(query)
-    return query, starts, starts.item(-1), longest, shortest == longest
-
-
-def host_ints(field: str, values: object, requests: int | None = None) -> IntArray:
-    """A new int64 array of one value a request."""
-    array = values if isinstance(values, np.ndarray) else _as_array(field, values)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise StepError(
-            f"{field} must be a flat list of integers, not {array.dtype} of shape {array.shape}"
-        )
-    if requests is not None and len(array) != requests:
-        raise StepError(f"{field} has {len(array)} entries for {requests} requests")
-    return array.astype(np.int64)
-
-
-def _as_array(field: str, values: object) -> npt.NDArray[Any]:
-    if isinstance(values, torch.Tensor) and not values.is_cpu:
-        raise StepError(f"{field} must be on the host: reading it from {values.device} would stall")
-    try:
-        return np.asarray(values)
-    except (TypeError, ValueError) as error:
-        raise StepError(f"{field} must be a flat list of integers: {error}") from None
-
-
-def check_state_slots(slots: HostInts | None, requests: int, num_slots: int) -> IntArray:
-    if slots is None and requests:
-        raise StepError("state_slots is needed: the model has state layers")
-    array = host_ints("state_slots", () if slots is None else slots, requests)
-    if requests:
-        _bounds("state_slots", array, 0, num_slots - 1)
-    if len(set(array.tolist())) < requests:
-        raise StepError("state_slots gives two requests the same slot")
-    return array
-
-
-def _bounds(field: str, values: IntArray, least: int, most: int) -> tuple[int, int]:
-    # On arrays this small, argmin and argmax take a fifth of the time of min and max.
-    low, high = values.item(values.argmin()), values.item(values.argmax())
-    if low < least or high > most:
-        request = values.argmin() if low < least else values.argmax()
-        raise StepError(f"{field}[{request}] is {values[request]}, outside {least} to {most}")
-    return low, high
+    seq_lens: IntArray
+    min_query_len: int
+    max_query_len: int
+    max_seq_len: int
+    decode: bool
+    ragged_decode: bool = False
+    shares_pages: bool = False
+    tables: Sequence[Table] = ()
+    rows: IntArray | None = None
+    last_row: int = 0
+    state_slots: IntArray | None = None
+    on_scratch: bool = False
+    device_seq_lens: torch.Tensor | None = None
+    slot_mapping: torch.Tensor | None = None

@@ -1,67 +1,136 @@
-"""Checking a whole batch against a plan and its cache, before anything is changed."""
+"""The host's check of a batch, before anything is changed. It reads no table on the device."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
+from attnreg._contract.driver import Driver
 from attnreg._errors import StepError
-from attnreg._metadata.batch import Batch, IntArray, Lengths, check_state_slots
-from attnreg._metadata.pages import PageReader, Pages
+from attnreg._metadata.batch import Batch, CheckedBatch, IntArray, PaddedBatch, Table
+from attnreg._metadata.host_table import HostTableReader, check_table
+from attnreg._metadata.layout import GroupLayout
+from attnreg._metadata.lengths import check_bounds, check_lengths, host_ints
 from attnreg._resolver.plan import Plan
-from attnreg._specs.layers import StateSpec
 
-
-@dataclass(slots=True)
-class CheckedBatch:
-    """A valid batch, and the one verdict on it that dispatcher and backends share.
-
-    Attributes:
-        places: For each group, its pages or its state slots.
-    """
-
-    lengths: Lengths
-    places: list[Pages | IntArray]
-    decode: bool
+_INDEX_TYPES = (torch.int32, torch.int64)
 
 
 class BatchChecker:
-    """Admits batches that stay within `capacity`: each group's own pages or slots.
+    """Admits batches that fit a plan and its cache."""
 
-    With `on_scratch`, the scratch memory behind those is admitted too.
-    """
-
-    def __init__(
-        self, plan: Plan, capacity: list[int], device: torch.device, *, on_scratch: bool = False
-    ) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, layouts: Sequence[GroupLayout], driver: Driver) -> None:
+        self._plan, self._layouts, self._driver = plan, layouts, driver
         self._variants = (None, *plan.config.variants)
-        self._readers = [
-            own + on_scratch * plan.scratch_slots
-            if isinstance(group.spec, StateSpec)
-            else PageReader(
-                group.spec, plan.page_size, own + on_scratch * plan.scratch_pages, own, device
-            )
-            for group, own in zip(plan.groups, capacity, strict=True)
-        ]
+        self._paged = [index for index, layout in enumerate(layouts) if layout.width]
+        self._states = [layout for layout in layouts if not layout.width]
 
-    def check(self, batch: Batch) -> CheckedBatch:
+    def check(self, batch: Batch, on_scratch: bool = False) -> CheckedBatch:
+        """With `on_scratch`, the scratch pages and slots behind the engine's are admitted too."""
         if not isinstance(batch, Batch):
             raise StepError(f"a step needs an attnreg.Batch, not {type(batch).__name__}")
         if batch.variant not in self._variants:
             raise StepError(f"variant is {batch.variant!r}; the config has {list(self._variants)}")
-        lengths = Lengths.of(batch, self._plan.config)
-        tables, requests, decode = batch.page_table, lengths.requests, lengths.is_decode
-        places: list[Pages | IntArray] = []
-        for index, reader in enumerate(self._readers):
-            if isinstance(reader, int):
-                places.append(check_state_slots(batch.state_slots, requests, reader))
-                continue
-            table = tables.get(index) if isinstance(tables, Mapping) else tables
-            if table is None and requests:
+        checked = check_lengths(batch.query_lens, batch.computed_lens, self._plan.config)
+        checked.on_scratch = on_scratch
+        if batch.rows is not None:
+            checked.rows = rows = host_ints("rows", batch.rows, checked.requests)
+            if checked.requests:
+                _, checked.last_row = check_bounds("rows", rows, 0, 2**31 - 1)
+        if self._states:
+            checked.state_slots = self._state_slots(batch.state_slots, checked)
+        if checked.requests:
+            checked.tables = self._tables(batch.page_table, checked)
+        return checked
+
+    def _tables(self, tables: object, batch: CheckedBatch) -> list[Table]:
+        found: list[Table] = [None] * len(self._layouts)
+        page_size, reader, last, checked = self._plan.page_size, None, None, None
+        is_one = isinstance(tables, torch.Tensor) or not isinstance(tables, Mapping)
+        for index in self._paged:
+            table = tables if is_one else tables.get(index)  # type: ignore[attr-defined]
+            if table is None:
                 raise StepError(f"page_table is missing for {self._plan.groups[index]}")
-            pages = reader.read(table, lengths)
-            places.append(pages)
-            # Decode kernels may write and read in one pass, which a shared page would race with.
-            decode = decode and not pages.shared
-        return CheckedBatch(lengths, places, decode)
+            if not isinstance(table, torch.Tensor):
+                reader = reader or HostTableReader(batch, page_size)
+                found[index] = reader.read(table, self._layouts[index])
+                continue
+            if table is not last:
+                last, checked = table, self._device_table(table, batch)
+            found[index] = checked
+        return found
+
+    def _device_table(self, table: torch.Tensor, batch: CheckedBatch) -> Table:
+        width, dtype = -(-batch.max_seq_len // self._plan.page_size), table.dtype
+        check_table(table.shape, dtype in _INDEX_TYPES, dtype, batch, width)
+        if table.device != self._driver.device:
+            raise StepError(
+                f"page_table is a tensor on {table.device}, not on {self._driver.device}; "
+                "give a host table as an array or as lists"
+            )
+        return self._driver.hand_over(table[:, :width].clone()) if batch.rows is None else table
+
+    def _state_slots(self, given: object, batch: CheckedBatch) -> IntArray:
+        if given is None and batch.requests:
+            raise StepError("state_slots is needed: the model has state layers")
+        slots = host_ints("state_slots", () if given is None else given, batch.requests)
+        if batch.requests:
+            limit = min(each.size if batch.on_scratch else each.capacity for each in self._states)
+            check_bounds("state_slots", slots, 0, limit - 1)
+        if len(set(slots.tolist())) < batch.requests:
+            raise StepError("state_slots gives two requests the same slot")
+        return slots
+
+    def check_padded(self, batch: PaddedBatch, needs_host_lengths: bool) -> CheckedBatch:
+        """Check an engine's own tensors, for a plan of one group."""
+        config = self._plan.config
+        self._check_tensor("seq_lens", batch.seq_lens, 1, _INDEX_TYPES)
+        self._check_tensor("slot_mapping", batch.slot_mapping, 1, _INDEX_TYPES)
+        self._check_tensor("page_table", batch.page_table, 2, (torch.int32,))
+        starts = host_ints("query_starts", batch.query_starts)
+        if not len(starts) or starts[0]:
+            raise StepError("query_starts must start at 0")
+        query_lens = np.trim_zeros(np.diff(starts), "b")
+        if batch.host_seq_lens is not None:
+            bounds = host_ints("host_seq_lens", batch.host_seq_lens)[: len(query_lens)]
+        elif needs_host_lengths:
+            raise StepError("host_seq_lens is needed: the backend takes its lengths on the host")
+        else:
+            bounds = np.full(len(query_lens), config.max_seq_len)
+        if len(bounds) < len(query_lens):
+            raise StepError(
+                f"host_seq_lens has {len(bounds)} entries for {len(query_lens)} requests"
+            )
+        room = batch.page_table.shape[1] * self._plan.page_size
+        if not needs_host_lengths:
+            bounds = bounds.clip(max=min(room, config.max_seq_len))
+
+        checked = check_lengths(query_lens, bounds - query_lens, config)
+        for name, rows, needed, most in (
+            ("seq_lens", len(batch.seq_lens), checked.requests, config.max_seqs),
+            ("page_table", len(batch.page_table), checked.requests, 2**31),
+            ("slot_mapping", len(batch.slot_mapping), max(1, checked.tokens), config.step_tokens),
+        ):
+            if not needed <= rows <= most:
+                raise StepError(f"{name} has {rows} rows; it needs {needed}, and at most {most}")
+        if checked.max_seq_len > room:
+            raise StepError(f"page_table holds {room} tokens; a request has {checked.max_seq_len}")
+        if batch.decode and (query_lens != config.query_len).any():
+            raise StepError(f"in a decode, each request must bring {config.query_len} tokens")
+        checked.decode, checked.tables = batch.decode, [batch.page_table]
+        checked.device_seq_lens, checked.slot_mapping = batch.seq_lens, batch.slot_mapping
+        return checked
+
+    def _check_tensor(
+        self, name: str, tensor: object, dims: int, dtypes: Sequence[torch.dtype]
+    ) -> None:
+        device = self._driver.device
+        if not isinstance(tensor, torch.Tensor):
+            raise StepError(f"{name} must be a tensor on {device}, not {type(tensor).__name__}")
+        fits = tensor.dim() == dims and tensor.dtype in dtypes and tensor.device == device
+        if not fits or (tensor.stride(-1) != 1 and tensor.shape[-1] > 1):
+            raise StepError(
+                f"{name} must be {' or '.join(map(str, dtypes))} on {device}, with {dims} "
+                f"dimensions, the last contiguous; it is {tensor.dtype} on {tensor.device}, "
+                f"of shape {tuple(tensor.shape)} and strides {tensor.stride()}"
+            )

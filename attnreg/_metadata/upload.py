@@ -1,12 +1,12 @@
 """Host-to-device copies that neither block nor race."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy.typing as npt
 import torch
 
-from attnreg._contract.driver import Driver
+from attnreg._contract.driver import Driver, Event
 
 # Pinned buffers come in two banks of this many. The host waits when it is a bank or more ahead.
 _BANK = 2
@@ -28,22 +28,42 @@ class FirstRows(dict[int, torch.Tensor]):
         return view
 
 
-class Upload:
-    """Fills the start of one flat device buffer, through a ring of pinned buffers.
+class Pinned(NamedTuple):
+    """One pinned buffer of a ring.
 
-    A copy reads its source only when the device reaches it. So an event is recorded behind each
-    bank's last copy, and waited for before that bank is written again.
+    The device reads it only when it reaches the copy. So an event is recorded behind each bank's
+    last copy, and waited for before that bank is written again.
+
+    Attributes:
+        wait: The event to wait for before writing to it, if any.
+        record: The event to record behind the device's use of it, if any.
     """
 
+    memory: torch.Tensor
+    wait: Event | None
+    record: Event | None
+
+
+def pinned_ring(target: torch.Tensor, driver: Driver) -> list[Pinned]:
+    """Buffers like the flat tensor `target`, to be used in turn."""
+    return [
+        Pinned(
+            driver.host_buffer(target.nbytes).view(target.dtype).zero_(),
+            *(event if place == at else None for at in (0, _BANK - 1)),
+        )
+        for event, place in itertools.product((driver.event(), driver.event()), range(_BANK))
+    ]
+
+
+class Upload:
+    """Fills the start of one flat device buffer, through a ring of pinned buffers."""
+
     def __init__(self, target: torch.Tensor, driver: Driver) -> None:
-        self._target = FirstRows(target)
-        self._driver = driver
-        ring = []
-        for event, place in itertools.product((driver.event(), driver.event()), range(_BANK)):
-            source = driver.host_buffer(target.nbytes).view(target.dtype)
-            wait, record = (event if place == at else None for at in (0, _BANK - 1))
-            ring.append((FirstRows(source), source.numpy(), wait, record))
-        self._ring = itertools.cycle(ring)
+        self._target, self._driver = FirstRows(target), driver
+        ring = pinned_ring(target, driver)
+        self._ring = itertools.cycle(
+            [(FirstRows(each.memory), each.memory.numpy(), each.wait, each.record) for each in ring]
+        )
 
     def send(self, values: npt.NDArray[Any]) -> None:
         """Queue a flat array of the target's dtype. Stale values may follow it."""

@@ -1,5 +1,6 @@
 """One loaded plugin, behind a boundary that turns its faults into reasons."""
 
+from dataclasses import replace
 from typing import Any
 
 import pluggy
@@ -8,7 +9,7 @@ from attnreg._errors import AttnregError, PluginError, describe
 from attnreg._registry import hooks
 from attnreg._specs.config import Config
 from attnreg._specs.layers import Spec
-from attnreg._specs.report import CONTRACT, BackendInfo, Refusal, Support
+from attnreg._specs.report import CONTRACTS, BackendInfo, Need, Refusal, Support
 from attnreg._specs.validate import suggest
 
 
@@ -26,10 +27,10 @@ class Plugin:
         info = self._call("attnreg_backend")
         if not isinstance(info, BackendInfo):
             raise PluginError(f"attnreg_backend returned {info!r}, not a BackendInfo")
-        if info.contract != CONTRACT:
+        if info.contract not in CONTRACTS:
             raise PluginError(
                 f"it was written for plugin contract {info.contract}; "
-                f"this attnreg speaks contract {CONTRACT}"
+                f"this attnreg speaks contracts {' and '.join(map(str, CONTRACTS))}"
             )
         self.info = info
 
@@ -61,7 +62,7 @@ class Plugin:
             if isinstance(report, Refusal):
                 reasons += report.reasons
             elif not reasons:
-                return report
+                return _from_contract_1(report) if info.contract == 1 else report
         return Refusal(*reasons)
 
     def unavailable(self, config: Config) -> str | None:
@@ -86,6 +87,11 @@ class Plugin:
         except (Exception, SystemExit) as error:
             cause = error if isinstance(error, AttnregError) else describe(error)
             raise PluginError(f"{hook} raised {cause}") from error
+
+
+def _from_contract_1(report: Support) -> Support:
+    """Contract 1 had no way to ask: its steps came with everything."""
+    return replace(report, needs=tuple(Need))
 
 
 def _checked_hooks(source: object) -> pluggy.HookRelay:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from attnreg._errors import ConfigError, PluginError
 from attnreg._registry.registry import Registry
-from attnreg._resolver.plan import Choice, Offer, Rejection
+from attnreg._resolver.groups import Choice, Offer, Rejection
 from attnreg._specs.config import EVERY_GROUP, Config
 from attnreg._specs.layers import Spec
 from attnreg._specs.report import Refusal

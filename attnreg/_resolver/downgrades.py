@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from attnreg._resolver.candidates import Candidates
-from attnreg._resolver.plan import Downgrade, Group
+from attnreg._resolver.groups import Downgrade, Group
 from attnreg._resolver.sizes import graph_budget
 from attnreg._specs.config import Config
 from attnreg._specs.modes import GraphMode, GraphSupport, resolve_mode

@@ -1,33 +1,10 @@
-"""Plans as plain text."""
+"""A plan's groups and sizes as plain text."""
 
 import itertools
 from collections.abc import Sequence
 
-from attnreg._resolver.plan import Group, Plan
+from attnreg._resolver.groups import Group
 from attnreg._specs.layers import Spec, StateSpec
-
-
-def explain_plan(plan: Plan) -> str:
-    config = plan.config
-    asked = f" ({config.mode} was asked for)" if plan.mode != config.mode else ""
-    memory = [f"pages of {plan.page_size} tokens, {_size(plan.bytes_per_page)} each"]
-    if plan.bytes_per_slot:
-        memory.append(f"{_size(plan.bytes_per_slot)} of state a request")
-    memory.append(f"{_size(plan.workspace_bytes)} of workspace")
-    cache = f", {config.kv_dtype} cache" if config.fp8_kv else ""
-    lines = [
-        f"mode          {plan.mode}{asked}",
-        f"device        {config.device.name}, {config.dtype}{cache}",
-        f"decode sizes  {' '.join(map(str, plan.decode_sizes)) or 'none'}",
-        f"mixed sizes   {' '.join(map(str, plan.mixed_sizes)) or 'none'}",
-        f"memory        {'; '.join(memory)}",
-        *(f"\n{explain_group(group)}" for group in plan.groups),
-    ]
-    notes = [
-        *(f"downgrade: {downgrade}" for downgrade in plan.downgrades),
-        *(f"warning: {warning}" for warning in plan.warnings),
-    ]
-    return "\n".join([*lines, "", *notes]).rstrip()
 
 
 def explain_group(group: Group) -> str:
@@ -66,5 +43,5 @@ def _ranges(layers: Sequence[int]) -> str:
     return " ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _size(count: int) -> str:
+def explain_bytes(count: int) -> str:
     return f"{count / 2**20:,.1f} MiB" if count >= 2**20 else f"{count / 2**10:,.0f} KiB"

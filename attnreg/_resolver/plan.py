@@ -1,112 +1,27 @@
 """The plan: what was chosen, and why."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from attnreg._errors import PlanError
+from attnreg._resolver.explain import explain_bytes, explain_group
+from attnreg._resolver.groups import Choice, Downgrade, Group, Offer, Rejection
+from attnreg._resolver.memory import MetadataSizes
+from attnreg._resolver.storage import SCHEMA, group_record, read_plan_fields
 from attnreg._specs.config import Config
-from attnreg._specs.layers import AttentionSpec, Spec, StateSpec
-from attnreg._specs.modes import GraphMode, GraphSupport
-from attnreg._specs.report import Support
+from attnreg._specs.layers import AttentionSpec, StateSpec
+from attnreg._specs.modes import GraphMode
+
+__all__ = ["PROBE_REQUESTS", "Choice", "Group", "NoBackendError", "Offer", "Plan", "Rejection"]
 
 PROBE_REQUESTS = 2
 """Requests that `Runner.verify` runs on scratch memory."""
 
-
-@dataclass(frozen=True)
-class Offer:
-    """A backend's name with its report."""
-
-    backend: str
-    support: Support
-
-
-@dataclass(frozen=True)
-class Rejection:
-    """A backend that does not serve a group, with every reason."""
-
-    backend: str
-    reasons: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Choice:
-    """Who serves a group: one backend for decode steps and one, often the same, for the rest."""
-
-    decode: Offer
-    prefill: Offer
-
-    @property
-    def offers(self) -> tuple[Offer, ...]:
-        """The one or two distinct offers."""
-        return (self.decode,) if self.decode == self.prefill else (self.decode, self.prefill)
-
-    @property
-    def level(self) -> GraphSupport:
-        """The pair's graph support. The prefill backend matters only to `ALWAYS`."""
-        cap = max(self.prefill.support.level, GraphSupport.UNIFORM_BATCH)
-        return min(self.decode.support.level, cap)
-
-    @property
-    def limit(self) -> Offer:
-        """The offer that sets `level`."""
-        return self.decode if self.decode.support.level == self.level else self.prefill
-
-
-@dataclass(frozen=True)
-class Group:
-    """Layers with equal specs, and the backend that serves them.
-
-    Attributes:
-        index: The group's place in the plan.
-        spec: One rank's share of the layers' spec.
-        layers: Indices in the model.
-        choice: `None` only in the groups of a `NoBackendError`.
-        rejected: The other backends, each with why it was not chosen.
-    """
-
-    index: int
-    spec: Spec
-    layers: tuple[int, ...]
-    choice: Choice | None
-    rejected: tuple[Rejection, ...]
-
-    @property
-    def served_by(self) -> Choice:
-        """`choice`, which every group of a plan has."""
-        if self.choice is None:
-            raise PlanError(f"{self} has no backend")
-        return self.choice
-
-    @property
-    def backend(self) -> str:
-        """The name of the backend for decode steps."""
-        return self.served_by.decode.backend
-
-    def __str__(self) -> str:
-        return f"group {self.index} ({self.spec.kind})"
-
-
-@dataclass(frozen=True)
-class Downgrade:
-    """One cause of a mode lower than was asked for.
-
-    Attributes:
-        mode: The mode that this cause alone allows.
-        reason: What stands in the way.
-        remedy: What would lift it.
-        group: The index of the group at fault, if one is.
-        backend: Its backend.
-    """
-
-    mode: GraphMode
-    reason: str
-    remedy: str
-    group: int | None = None
-    backend: str | None = None
-
-    def __str__(self) -> str:
-        return f"{self.reason}. That allows {self.mode}. To lift it, {self.remedy}."
+_SAVED_AS_THEY_ARE = (
+    *("warnings", "decode_sizes", "mixed_sizes", "page_size", "scratch_pages", "scratch_slots"),
+    *("bytes_per_page", "bytes_per_slot", "workspace_bytes", "metadata_bytes", "num_layers"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +97,13 @@ class Plan:
         """Workspace bytes of all backends."""
         return sum(self.workspaces.values())
 
+    @property
+    def metadata_bytes(self) -> int:
+        """Device bytes that a runtime keeps for its steps' metadata, the backends' own included."""
+        offers = [offer for group in self.groups for offer in group.served_by.offers]
+        shared = MetadataSizes.of(self.config, self.mode, self.page_size, self.groups)
+        return shared.bytes + sum(offer.support.metadata_bytes for offer in offers)
+
     def kernel_page(self, offer: Offer) -> int:
         """The page size that one of the plan's backends works in."""
         if size := offer.support.kernel_page(self.page_size):
@@ -190,21 +112,43 @@ class Plan:
 
     def to_json(self) -> str:
         """The plan as `attnreg explain --json` prints it."""
-        from attnreg._resolver.storage import plan_to_json
-
-        return plan_to_json(self)
+        record = {
+            "schema": SCHEMA,
+            "requested_mode": self.config.mode,
+            "mode": self.mode,
+            "downgrades": [asdict(downgrade) for downgrade in self.downgrades],
+            **{name: getattr(self, name) for name in _SAVED_AS_THEY_ARE},
+            "groups": [group_record(group) for group in self.groups],
+            "config": asdict(self.config),
+        }
+        return json.dumps(record, indent=2)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Plan":
         """Read what `to_json` wrote, in this release or an earlier one."""
-        from attnreg._resolver.storage import plan_from_json
-
-        return plan_from_json(text)
+        return Plan(**read_plan_fields(text))
 
     def __str__(self) -> str:
-        from attnreg._resolver.explain import explain_plan
-
-        return explain_plan(self)
+        config = self.config
+        asked = f" ({config.mode} was asked for)" if self.mode != config.mode else ""
+        memory = [f"pages of {self.page_size} tokens, {explain_bytes(self.bytes_per_page)} each"]
+        if self.bytes_per_slot:
+            memory.append(f"{explain_bytes(self.bytes_per_slot)} of state a request")
+        memory.append(f"{explain_bytes(self.workspace_bytes)} of workspace")
+        memory.append(f"{explain_bytes(self.metadata_bytes)} of metadata")
+        cache = f", {config.kv_dtype} cache" if config.fp8_kv else ""
+        lines = [
+            f"mode          {self.mode}{asked}",
+            f"device        {config.device.name}, {config.dtype}{cache}",
+            f"decode sizes  {' '.join(map(str, self.decode_sizes)) or 'none'}",
+            f"mixed sizes   {' '.join(map(str, self.mixed_sizes)) or 'none'}",
+            f"memory        {'; '.join(memory)}",
+            *(f"\n{explain_group(group)}" for group in self.groups),
+            "",
+            *(f"downgrade: {downgrade}" for downgrade in self.downgrades),
+            *(f"warning: {warning}" for warning in self.warnings),
+        ]
+        return "\n".join(lines).rstrip()
 
 
 class NoBackendError(PlanError):

@@ -9,7 +9,8 @@ from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.candidates import Candidates, Survey
 from attnreg._resolver.downgrades import ModeLimits
 from attnreg._resolver.explain import explain_group
-from attnreg._resolver.plan import Choice, Group, NoBackendError, Plan
+from attnreg._resolver.groups import Choice, Group
+from attnreg._resolver.plan import NoBackendError, Plan
 from attnreg._resolver.selection import ModeRule, explain_loss, select
 from attnreg._resolver.sizes import capture_sizes
 from attnreg._specs.config import Config

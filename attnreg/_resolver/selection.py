@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from attnreg._errors import PlanError
-from attnreg._resolver.plan import Choice, Rejection
+from attnreg._resolver.groups import Choice, Rejection
 from attnreg._specs.modes import GraphMode, GraphSupport
 
 DEFAULT_PAGE_SIZE = 16

@@ -1,42 +1,19 @@
-"""Plans as JSON."""
+"""Saved plans: a group as JSON, and the checked fields of a whole record."""
 
-import json
 from dataclasses import asdict, fields
 from typing import Any
 
 from attnreg._errors import ConfigError
-from attnreg._resolver.plan import Choice, Downgrade, Group, Offer, Plan, Rejection
-from attnreg._specs.config import Config
+from attnreg._resolver.groups import Choice, Downgrade, Group, Offer, Rejection
+from attnreg._specs.config import LIMITS, Config
 from attnreg._specs.device import Device
-from attnreg._specs.layers import AttentionSpec, Latent, Spec, StateSpec, StateTensor
+from attnreg._specs.layers import MAX_LAYERS, AttentionSpec, Latent, Spec, StateSpec, StateTensor
 from attnreg._specs.modes import GraphMode
-from attnreg._specs.report import Support
+from attnreg._specs.report import Need, Support
 from attnreg._specs.saved import read_saved
-from attnreg._specs.validate import check_count
+from attnreg._specs.validate import check_count, check_strings
 
 SCHEMA = 1
-
-
-def plan_to_json(plan: Plan) -> str:
-    record = {
-        "schema": SCHEMA,
-        "requested_mode": plan.config.mode,
-        "mode": plan.mode,
-        "downgrades": [asdict(downgrade) for downgrade in plan.downgrades],
-        "warnings": plan.warnings,
-        "decode_sizes": plan.decode_sizes,
-        "mixed_sizes": plan.mixed_sizes,
-        "page_size": plan.page_size,
-        "scratch_pages": plan.scratch_pages,
-        "scratch_slots": plan.scratch_slots,
-        "bytes_per_page": plan.bytes_per_page,
-        "bytes_per_slot": plan.bytes_per_slot,
-        "workspace_bytes": plan.workspace_bytes,
-        "num_layers": plan.num_layers,
-        "groups": [group_record(group) for group in plan.groups],
-        "config": asdict(plan.config),
-    }
-    return json.dumps(record, indent=2)
 
 
 def group_record(group: Group) -> dict[str, Any]:
@@ -57,45 +34,73 @@ def group_record(group: Group) -> dict[str, Any]:
     }
 
 
-def plan_from_json(text: str | bytes) -> Plan:
-    return read_saved(text, SCHEMA, _plan, refusal="cannot read the saved plan")
+def read_plan_fields(text: str | bytes) -> dict[str, Any]:
+    """`Plan`'s arguments. A field that was added since the plan was saved takes its default."""
+    return read_saved(text, SCHEMA, _plan_fields, refusal="cannot read the saved plan")
 
 
-def _plan(record: dict[str, Any]) -> Plan:
+def _plan_fields(record: dict[str, Any]) -> dict[str, Any]:
     config = Config(**{**record["config"], "device": Device(**record["config"]["device"])})
-    check_count("page_size", record["page_size"])
-    for name, unit in (("decode_sizes", config.query_len), ("mixed_sizes", 1)):
+    page_size, num_layers = record["page_size"], record["num_layers"]
+    check_count("page_size", page_size, most=LIMITS["page_size"])
+    check_count("num_layers", num_layers, most=MAX_LAYERS)
+    for name, unit, most in (
+        ("decode_sizes", config.query_len, config.decode_tokens),
+        ("mixed_sizes", 1, config.step_tokens),
+    ):
         for size in record[name]:
-            check_count(f"each of {name}", size, most=config.step_tokens)
+            check_count(f"each of {name}", size, most=most)
             if size % unit:
                 raise ConfigError(f"{name} must be multiples of {unit}, not {size}")
-    return Plan(
-        config=config,
-        mode=GraphMode.parse(record["mode"]),
-        page_size=record["page_size"],
-        num_layers=record["num_layers"],
-        groups=tuple(_group(index, group) for index, group in enumerate(record["groups"])),
-        decode_sizes=tuple(sorted(record["decode_sizes"])),
-        mixed_sizes=tuple(sorted(record["mixed_sizes"])),
-        downgrades=tuple(
+    groups = tuple(_group(index, group) for index, group in enumerate(record["groups"]))
+    _check_groups(groups, num_layers, page_size)
+    return {
+        "config": config,
+        "mode": GraphMode.parse(record["mode"]),
+        "page_size": page_size,
+        "num_layers": num_layers,
+        "groups": groups,
+        "decode_sizes": tuple(sorted(record["decode_sizes"])),
+        "mixed_sizes": tuple(sorted(record["mixed_sizes"])),
+        "downgrades": tuple(
             Downgrade(**{**each, "mode": GraphMode.parse(each["mode"])})
             for each in record["downgrades"]
         ),
-        warnings=tuple(record["warnings"]),
-    )
+        "warnings": check_strings("warnings", record["warnings"]),
+    }
 
 
 def _group(index: int, record: dict[str, Any]) -> Group:
+    # A report with no needs was saved when contract 1, which has them all, was the only one.
     decode, prefill = (
-        Offer(name, Support(**record["reports"][name]))
+        Offer(name, Support(**{"needs": tuple(Need), **record["reports"][name]}))
         for name in (record["backend"], record["prefill_backend"])
     )
-    rejected = tuple(Rejection(name, tuple(why)) for name, why in record["rejected"].items())
+    rejected = tuple(
+        Rejection(name, check_strings("each of rejected", reasons))
+        for name, reasons in record["rejected"].items()
+    )
     return Group(index, _spec(record), tuple(record["layers"]), Choice(decode, prefill), rejected)
 
 
 def _spec(record: dict[str, Any]) -> Spec:
     if record["kind"] == "state":
         return StateSpec(tuple(StateTensor(**each) for each in record["tensors"]), record["needs"])
-    values = {field.name: record[field.name] for field in fields(AttentionSpec)}
-    return AttentionSpec(**{**values, "latent": values["latent"] and Latent(**values["latent"])})
+    values = {each.name: record[each.name] for each in fields(AttentionSpec) if each.name in record}
+    latent = values.get("latent")
+    return AttentionSpec(**{**values, "latent": latent and Latent(**latent)})
+
+
+def _check_groups(groups: tuple[Group, ...], num_layers: int, page_size: int) -> None:
+    seen = set()
+    for group in groups:
+        if not group.layers:
+            raise ConfigError(f"{group} has no layers")
+        for layer in group.layers:
+            check_count(f"each layer of {group}", layer, least=0, most=num_layers - 1)
+            if (place := (type(group.spec), layer)) in seen:
+                raise ConfigError(f"layer {layer} is listed twice")
+            seen.add(place)
+        for offer in group.served_by.offers:
+            if not offer.support.kernel_page(page_size):
+                raise ConfigError(f"{offer.backend} cannot take pages of {page_size}")

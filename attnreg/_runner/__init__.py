@@ -1,4 +1,4 @@
-"""Running a plan: dispatch, padding, metadata, capture and replay."""
+"""Putting the parts together: the runtimes and the runner. It also gathers their public names."""
 
 from attnreg._compile.partition import Partition, Piece, partition
 from attnreg._contract.backend import (
@@ -12,16 +12,24 @@ from attnreg._contract.backend import (
 from attnreg._contract.cache import Cache, KVCache
 from attnreg._contract.driver import Driver
 from attnreg._contract.step import HostLengths, Step, StepShape, StepTensors
-from attnreg._forward.ops import attention, eagerly, recurrent, without_cache
+from attnreg._forward.ops import (
+    attention,
+    eagerly,
+    last_tokens,
+    per_request,
+    recurrent,
+    without_cache,
+)
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._graphs.drivers.recorded import RecordedDriver
 from attnreg._graphs.drivers.stream import StreamDriver
 from attnreg._graphs.drivers.watch import opaque
 from attnreg._graphs.stats import Stats
-from attnreg._metadata.batch import Batch
+from attnreg._metadata.batch import Batch, PaddedBatch
+from attnreg._runner.group_runtime import GroupRuntime
+from attnreg._runner.inputs import RequestInput, TokenInput
 from attnreg._runner.runner import Runner
 from attnreg._runner.runtime import PreparedStep, Runtime
-from attnreg._runner.tensors import TokenInput
 
 __all__ = [
     "AttentionBackend",
@@ -32,13 +40,16 @@ __all__ = [
     "Cache",
     "Driver",
     "GraphKey",
+    "GroupRuntime",
     "HostLengths",
     "KVCache",
     "Mixer",
+    "PaddedBatch",
     "Partition",
     "Piece",
     "PreparedStep",
     "RecordedDriver",
+    "RequestInput",
     "Runner",
     "Runtime",
     "StateCall",
@@ -50,8 +61,10 @@ __all__ = [
     "TokenInput",
     "attention",
     "eagerly",
+    "last_tokens",
     "opaque",
     "partition",
+    "per_request",
     "recurrent",
     "without_cache",
 ]

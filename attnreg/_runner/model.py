@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+from attnreg._forward.tape import Rows
 from attnreg._graphs.dispatch import GraphKey
+from attnreg._runner.inputs import Input, Inputs
+from attnreg._runner.outputs import Outputs, Result
 from attnreg._runner.runtime import PreparedStep, Runtime
-from attnreg._runner.tensors import CheckedInputs, Inputs, Outputs, Result, TokenInput
 from attnreg._specs.modes import GraphMode
 
 if TYPE_CHECKING:
@@ -34,36 +37,56 @@ class Model:
         compiled: Its compiled forms, once there are any.
     """
 
-    def __init__(
-        self, forward: Forward, inputs: Mapping[str, TokenInput], runtime: Runtime
-    ) -> None:
+    def __init__(self, forward: Forward, inputs: Mapping[str, Input], runtime: Runtime) -> None:
         self.forward, self.runtime = forward, runtime
         plan = runtime.plan
-        self.inputs = Inputs(inputs, plan.config.step_tokens, runtime.driver)
-        self.outputs = Outputs(max((0, *plan.decode_sizes, *plan.mixed_sizes)))
+        self.inputs = Inputs(inputs, plan.config, runtime.driver)
+        self.outputs = Outputs(
+            max((0, *plan.decode_sizes, *plan.mixed_sizes)), plan.config.max_seqs
+        )
         self.graphs: dict[GraphKey, Captured] = {}
         self.compiled: CompiledModel | None = None
 
-    def load(self, step: PreparedStep, checked: CheckedInputs) -> None:
+    def execute(self, code: Forward, step: PreparedStep, inputs: Mapping[str, Any]) -> Any:
+        """Load a step, and replay its graphs or else call `code`."""
+        checked = self.inputs.check(inputs, step.num_tokens, step.num_requests)
         self.runtime.load(step)
-        self.inputs.load(checked, step.num_tokens, step.padded_tokens)
+        self.inputs.load(checked, step)
+        if step.key is None or step.mode is GraphMode.NONE:
+            with self.runtime.forward(step):
+                result = self.call(code, step)
+            # Out of inference mode, so that callers can write to it, as they can to a graph's.
+            return tree_map_only(torch.Tensor, torch.clone, result.real_rows(step))
+        captured = self.graphs[step.key]
+        if step.mode is GraphMode.FULL:
+            captured.program[0]()
+        else:
+            with self.runtime.forward(step):
+                for item in captured.program:
+                    item()
+        return captured.result.real_rows(step)
+
+    def choose(self, step: PreparedStep) -> Forward | str:
+        """The code for a step, or the reason that it cannot be compiled code as was asked."""
+        if self.compiled is None:
+            return self.forward
+        return self.compiled.choose(Rows(step.padded_tokens, step.padded_requests), step.variant)
 
     def code_for(self, step: PreparedStep) -> Forward:
         """The compiled code for the step if there is any, or else the forward function."""
-        choice = self.compiled and self.compiled.choose(step.padded_tokens, step.variant)
-        return choice if callable(choice) else self.forward
+        return self.forward if isinstance(choice := self.choose(step), str) else choice
 
     def call(self, code: Forward, step: PreparedStep) -> Result:
-        return Result(code(**self._arguments(step)), step.padded_tokens)
+        return Result(code(**self._arguments(step)), Rows(step.padded_tokens, step.padded_requests))
 
     @contextlib.contextmanager
     def dummy_step(
-        self, tokens: int, variant: str | None, decode: bool = False
+        self, rows: Rows, variant: str | None, decode: bool = False
     ) -> Iterator[dict[str, Any]]:
         """The scope of one eager pass over padding. Yields the model's arguments."""
-        key = GraphKey(GraphMode.NONE, tokens, decode, variant)
-        step = self.runtime.prepare_capture(key, eager=True)
-        self.load(step, {})
+        step = self.runtime._prepare_dummy(rows.tokens, rows.requests, decode, variant)
+        self.runtime.load(step)
+        self.inputs.load({}, step)
         with self.runtime.forward(step):
             yield self._arguments(step)
 
@@ -72,7 +95,7 @@ class Model:
         del self.inputs, self.outputs, self.graphs, self.compiled
 
     def _arguments(self, step: PreparedStep) -> dict[str, Any]:
-        arguments: dict[str, Any] = self.inputs.views(step.padded_tokens)
+        arguments: dict[str, Any] = self.inputs.views(step)
         if self.runtime.plan.config.variants:
             arguments["variant"] = step.variant
         return {"positions": self.runtime.positions(step), **arguments}

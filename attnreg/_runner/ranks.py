@@ -9,11 +9,18 @@ import torch
 import torch.distributed as dist
 
 from attnreg._errors import ConfigError, PlanError, StepError, describe
-from attnreg._graphs.dispatch import Demand
 from attnreg._resolver.plan import Plan
 
 # These may differ between ranks that run the same graphs.
-_LOCAL_KEYS = {"device", "rejected", "reports", "warnings", "downgrades", "workspace_bytes"}
+_LOCAL_KEYS = {
+    "device",
+    "rejected",
+    "reports",
+    "warnings",
+    "downgrades",
+    "workspace_bytes",
+    "metadata_bytes",
+}
 
 
 @contextlib.contextmanager
@@ -63,7 +70,7 @@ def _facts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 class DataParallel:
-    """Agrees on each step's demand, with one all-reduce of four integers on the host."""
+    """Agrees on how each step is dispatched, with one all-reduce of four integers on the host."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         if "cpu:" not in dist.get_backend_config(group):
@@ -73,15 +80,13 @@ class DataParallel:
             )
         self._group = group
 
-    def agree(self, demand: Demand) -> Demand:
-        """The least demand that covers every rank's. An idle rank's asks for nothing."""
-        veto = demand.no_full_graph if demand.tokens else None
-        tokens, mixed, vetoed, refuser = self._reduce(
-            demand.tokens, not demand.decode, bool(veto), 0
-        )
+    def agree(self, tokens: int, decode: bool, veto: str | None) -> tuple[int, bool, str | None]:
+        """The least that covers every rank's batch. An idle rank's asks for nothing."""
+        veto = veto if tokens else None
+        tokens, mixed, vetoed, refuser = self._reduce(tokens, not decode, bool(veto), 0)
         if refuser:
             raise StepError(f"rank {refuser - 1} refused its batch, so no rank runs this step")
-        return Demand(tokens, not mixed, veto or ("another rank asked" if vetoed else None))
+        return tokens, not mixed, veto or ("another rank asked" if vetoed else None)
 
     def refuse(self) -> None:
         """Tell the others that this rank's batch is bad, or they would wait for it for ever."""

@@ -4,9 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-import torch
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_map_only
 
 from attnreg._compile.partition import SplitOps, check_split_ops
 from attnreg._compile.stitch import PieceCompiler
@@ -17,12 +15,12 @@ from attnreg._errors import ConfigError, StepError
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._graphs.stats import Stats
 from attnreg._metadata.batch import Batch
-from attnreg._registry.registry import Registry
+from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
-from attnreg._runner.model import Forward, Model
+from attnreg._runner.inputs import RequestInput, TokenInput
+from attnreg._runner.model import Model
 from attnreg._runner.runtime import PreparedStep, Runtime
 from attnreg._runner.startup import start
-from attnreg._runner.tensors import TokenInput
 from attnreg._runner.verify import Probe
 from attnreg._specs.modes import GraphMode
 
@@ -30,14 +28,15 @@ from attnreg._specs.modes import GraphMode
 class Runner:
     """Captures a model's graphs, then runs each batch in the best way that the plan allows.
 
-    Constructing it warms up and captures; nothing is compiled or captured after that. If that
+    Constructing it warms up and captures; no step compiles or captures anything. If it
     fails, all that it allocated is released.
 
     Args:
         plan: What to run.
         forward: The model. It takes int32 `positions` and each input as keywords, and `variant`
             if the config has any. It calls `attention` or `recurrent` once for each of the plan's
-            layers, and returns any nesting of tensors with a row for each token.
+            layers, and returns any nesting of tensors with a row for each token, or if marked with
+            `per_request`, for each request.
         cache: The layers' memory.
         inputs: The forward function's other inputs, by name.
         split_ops: With `Config.compile`, more custom operators to keep out of piecewise graphs.
@@ -48,6 +47,7 @@ class Runner:
     The other arguments are those of `Runtime`.
 
     Attributes:
+        cache: The one that the graphs were captured with. After `release`, delete it to free it.
         stats: Counts of how steps have run.
     """
 
@@ -57,7 +57,7 @@ class Runner:
         forward: Callable[..., Any],
         cache: Cache,
         *,
-        inputs: Mapping[str, TokenInput] | None = None,
+        inputs: Mapping[str, TokenInput | RequestInput] | None = None,
         mixers: Mapping[int, Mixer] | None = None,
         registry: Registry | None = None,
         driver: Driver | None = None,
@@ -72,25 +72,24 @@ class Runner:
         self.plan, self.cache, self.stats = plan, cache, Stats()
         self._has_peers = data_parallel is not None
         self._model: Model | None = None
-        self._runtime = Runtime(
-            plan,
-            cache,
+        self._is_closed = False
+        self._forward, self._inputs = forward, dict(inputs or {})
+        self._start = functools.partial(
+            start, split_ops=split_ops, compiler=compiler, progress=progress
+        )
+        self._new_runtime = functools.partial(
+            Runtime,
             mixers=mixers,
-            registry=registry,
+            registry=registry_or_installed(registry),
             driver=driver,
             process_group=process_group,
             data_parallel=data_parallel,
         )
-        try:
-            self._model = Model(forward, inputs or {}, self._runtime)
-            start(self._model, self.stats, split_ops, compiler, progress)
-        except BaseException:
-            self.close()
-            raise
+        self.recapture(cache)
 
     def prepare(self, batch: Batch) -> PreparedStep:
         """Do a step's host work ahead of `run`, for instance while the last step is running."""
-        return self._runtime.prepare(batch)
+        return self._open_model().runtime.prepare(batch)
 
     def run(self, step: Batch | PreparedStep, /, **inputs: Any) -> Any:
         """Queue one step on the current stream.
@@ -104,26 +103,40 @@ class Runner:
             runner's next `run` or `verify`; clone what must last longer.
 
         Raises:
-            StepError: The batch or an input is not valid, or `strict` is set and no compiled code
-                fits the step. Nothing has been changed.
+            StepError: The batch or an input is not valid, `strict` is set and no compiled code
+                fits the step, or the device has found a fault in an earlier step's page table.
+                This step has changed nothing.
         """
-        model = self._open_model()
+        model, stats = self._open_model(), self.stats
         if not isinstance(step, PreparedStep):
             # Other ranks must hear of a bad input before they start the step.
-            check = functools.partial(model.inputs.check, inputs) if self._has_peers else None
-            step = self._runtime.prepare(step, check=check)
-        if model.compiled is None:
-            result = self._execute(model, model.forward, step, inputs)
-        elif callable(choice := model.compiled.choose(step.padded_tokens, step.variant)):
-            result = self._execute(model, choice, step, inputs)
-            self.stats.compiled_steps += 1
+            check = (
+                functools.partial(_check_inputs, model, step, inputs) if self._has_peers else None
+            )
+            step = model.runtime.prepare(step, check=check)
+        code = model.choose(step)
+        if not isinstance(code, str):
+            result = model.execute(code, step, inputs)
+            stats.compiled_steps += code is not model.forward
         elif self.plan.config.strict:
-            raise StepError(f"strict is set, and a step of {step.num_tokens} tokens is {choice}")
+            raise StepError(f"strict is set, and a step of {step.num_tokens} tokens is {code}")
         else:
-            result = self._execute(model, model.forward, step, inputs)
-            self.stats.reasons[choice] += 1
-        count_step(self.stats, step)
+            result = model.execute(model.forward, step, inputs)
+            stats.reasons[code] += 1
+        stats.steps[step.mode] += 1
+        stats.tokens += step.num_tokens
+        stats.padding_tokens += step.padded_tokens - step.num_tokens
+        if step.reason:
+            stats.reasons[step.reason] += 1
         return result
+
+    def synchronize(self) -> None:
+        """Wait for the steps that have been queued.
+
+        Raises:
+            StepError: The device found a fault in the page table of one.
+        """
+        self._open_model().runtime.synchronize()
 
     def verify(
         self, samples: Mapping[str, Any] | None = None, *, tolerance: float | None = None
@@ -140,26 +153,65 @@ class Runner:
         Raises:
             VerificationError: Names the first graph that differs.
         """
-        model, keys, config = self._open_model(), self._runtime.keys, self.plan.config
-        probe = Probe(self._runtime, self.cache, model.inputs.declared, samples or {}, tolerance)
+        model, config = self._open_model(), self.plan.config
+        runtime, keys = model.runtime, model.runtime.keys
+        runtime.synchronize()
+        probe = Probe(runtime, self.cache, model.inputs.declared, samples or {}, tolerance)
         if model.compiled and not keys:
             tokens = min(8, config.step_tokens)
             keys = [GraphKey(GraphMode.NONE, tokens, False, v) for v in (None, *config.variants)]
 
         def execute(step: PreparedStep, inputs: Mapping[str, Any]) -> Any:
-            return self._execute(
-                model, model.code_for(step) if step.key else model.forward, step, inputs
-            )
+            return model.execute(model.code_for(step) if step.key else model.forward, step, inputs)
 
         for key in keys:
             probe.compare(key, execute)
 
-    def close(self) -> None:
-        """Release the graphs, their pool and all buffers. The cache stays the caller's."""
-        if self._model:
-            self._model.close()
+    def release(self) -> None:
+        """Free the graphs, their pool, the backends and all buffers, until `recapture`.
+
+        The cache and the weights stay the caller's, and may now be moved, freed or replaced.
+
+        Raises:
+            StepError: As `synchronize` does, once all has been freed.
+        """
+        if model := self._model:
             self._model = None
-        self._runtime.close()
+            model.close()
+            model.runtime.close()
+
+    def recapture(self, cache: Cache | None = None) -> None:
+        """Compile and capture again, over the weights as they now are.
+
+        It releases first. If it fails, the runner stays released. With several ranks, all must
+        call it. Steps that were prepared earlier must be prepared again.
+
+        Args:
+            cache: A new cache, of any size. By default, `self.cache` again.
+        """
+        if self._is_closed:
+            raise StepError("close() has been called")
+        if cache is None and getattr(self, "cache", None) is None:
+            raise ConfigError("the runner has no cache; give it an attnreg.Cache")
+        self.release()
+        cache = self.cache if cache is None else cache
+        runtime = self._new_runtime(self.plan, cache)
+        self.stats._reset_start()
+        try:
+            self._model = Model(self._forward, self._inputs, runtime)
+            self._start(self._model, self.stats)
+        except BaseException:
+            self.release()
+            runtime.close()
+            raise
+        self.cache = cache
+
+    def close(self) -> None:
+        """`release`, for good."""
+        self._is_closed = True
+        for name in ("_forward", "_new_runtime"):
+            vars(self).pop(name, None)  # they may hold the weights
+        self.release()
 
     def __enter__(self) -> Self:
         return self
@@ -169,31 +221,10 @@ class Runner:
 
     def _open_model(self) -> Model:
         if self._model is None:
-            raise StepError("close() has been called")
+            cause = "close() has been called" if self._is_closed else "release() has been called"
+            raise StepError(cause + "; call recapture() first" * (not self._is_closed))
         return self._model
 
-    def _execute(
-        self, model: Model, code: Forward, step: PreparedStep, inputs: Mapping[str, Any]
-    ) -> Any:
-        model.load(step, model.inputs.check(inputs, step.num_tokens))
-        if step.key is None or step.mode is GraphMode.NONE:
-            with self._runtime.forward(step):
-                result = model.call(code, step)
-            # Out of inference mode, so that callers can write to it, as they can to a graph's.
-            return tree_map_only(torch.Tensor, torch.clone, result.first_rows(step.num_tokens))
-        captured = model.graphs[step.key]
-        if step.mode is GraphMode.FULL:
-            captured.program[0]()
-        else:
-            with self._runtime.forward(step):
-                for item in captured.program:
-                    item()
-        return captured.result.first_rows(step.num_tokens)
 
-
-def count_step(stats: Stats, step: PreparedStep) -> None:
-    stats.steps[step.mode] += 1
-    stats.tokens += step.num_tokens
-    stats.padding_tokens += step.padded_tokens - step.num_tokens
-    if step.reason:
-        stats.reasons[step.reason] += 1
+def _check_inputs(model: Model, batch: Batch, inputs: Mapping[str, Any], tokens: int) -> None:
+    model.inputs.check(inputs, tokens, len(batch.query_lens))

@@ -1,4 +1,4 @@
-"""Dispatch and the backends' hooks, for an engine that captures its own graphs."""
+"""Dispatch, metadata and the backends' hooks, for an engine that captures its own graphs."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -8,19 +8,22 @@ import torch
 from torch.distributed import ProcessGroup
 
 from attnreg._contract.backend import Mixer
-from attnreg._contract.cache import Cache, check_cache
+from attnreg._contract.cache import Cache
 from attnreg._contract.driver import Driver
 from attnreg._errors import ConfigError, StepError
-from attnreg._forward.context import ForwardPass, Layers, running
-from attnreg._forward.group_backend import LoadedLane, build_lanes
-from attnreg._graphs.dispatch import Demand, Dispatcher, GraphKey, Route
+from attnreg._forward.context import ForwardContext, bind_layers, set_forward_context
+from attnreg._forward.group_backend import build_backends
+from attnreg._graphs.dispatch import Dispatcher, GraphKey, Route
 from attnreg._graphs.drivers import driver_for
-from attnreg._metadata.batch import Batch
-from attnreg._metadata.checker import BatchChecker, CheckedBatch
-from attnreg._metadata.staging import Stage, Staged
+from attnreg._metadata.batch import Batch, CheckedBatch
+from attnreg._metadata.builder import MetadataBuilder
+from attnreg._metadata.checker import BatchChecker
+from attnreg._metadata.padding import PaddedShape, captured_shape, eager_shape, request_rows
 from attnreg._registry.registry import Registry, registry_or_installed
+from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
-from attnreg._runner.fitness import check_plan
+from attnreg._runner.cache_check import check_cache
+from attnreg._runner.plan_check import runnable_plan
 from attnreg._runner.ranks import DataParallel, starting_together
 from attnreg._specs.layers import StateSpec
 from attnreg._specs.modes import GraphMode
@@ -28,7 +31,9 @@ from attnreg._specs.modes import GraphMode
 
 @dataclass(slots=True)
 class PreparedStep:
-    """A batch that has been checked, dispatched and packed. It shares no memory with the batch.
+    """A batch that has been checked and dispatched.
+
+    It shares no memory with the batch, but for a page table on the device that came with `rows`.
 
     Attributes:
         mode: `FULL`, `PIECEWISE` or `NONE`.
@@ -37,6 +42,8 @@ class PreparedStep:
         padded_tokens: Rows that the model sees.
         variant: The batch's.
         reason: Why the step is eager, or was kept out of a full graph.
+        num_requests: Real requests.
+        padded_requests: Rows that the model sees in a tensor with one for each request.
     """
 
     mode: GraphMode
@@ -45,7 +52,10 @@ class PreparedStep:
     padded_tokens: int
     variant: str | None
     reason: str | None
-    _staged: list[Staged] = field(repr=False)
+    num_requests: int
+    padded_requests: int
+    _batch: CheckedBatch = field(repr=False, compare=False)
+    _shape: PaddedShape = field(repr=False)
     _runtime: "Runtime" = field(repr=False)
 
 
@@ -77,32 +87,49 @@ class Runtime:
         process_group: ProcessGroup | None = None,
         data_parallel: ProcessGroup | None = None,
     ) -> None:
-        if not isinstance(plan, Plan):
-            raise ConfigError(f"plan must be what attnreg.resolve returns, not {plan!r}")
         self.plan = plan
-        self._loaded: tuple[PreparedStep, list[LoadedLane]] | None = None
+        self._loaded: PreparedStep | None = None
+        self._hooked: PreparedStep | None = None
         self._keys_without_hooks: set[GraphKey | None] = set()
+        self._steps = 0
         self._closed = False
-        with starting_together(plan, [each for each in (process_group, data_parallel) if each]):
-            self._peers = DataParallel(data_parallel) if data_parallel else None
-            self._build(cache, mixers or {}, registry_or_installed(registry), driver)
+        groups = [each for each in (process_group, data_parallel) if each]
+        with contextlib.ExitStack() as cleanup:
+            with starting_together(plan, groups):
+                self._peers = DataParallel(data_parallel) if data_parallel else None
+                self._build(cache, mixers or {}, registry_or_installed(registry), driver, cleanup)
+            self._cleanup = cleanup.pop_all()
 
     def _build(
-        self, cache: Cache, mixers: Mapping[int, Mixer], registry: Registry, driver: Driver | None
+        self,
+        cache: Cache,
+        mixers: Mapping[int, Mixer],
+        registry: Registry,
+        driver: Driver | None,
+        cleanup: contextlib.ExitStack,
     ) -> None:
-        plan = self.plan
-        check_plan(plan, registry, driver)
+        plan = runnable_plan(self.plan, registry, driver)
+        config = plan.config
         _check_mixers(plan, mixers)
-        self.driver = driver or driver_for(plan.config.device.platform, registry)
-        device = self.driver.device
-        self._capacity = [check_cache(cache, plan, group, device) for group in plan.groups]
-        self._checker = BatchChecker(plan, self._capacity, device)
+        self.driver = driver = driver or driver_for(config.device.platform, registry)
+        cleanup.callback(driver.close)
+        memories = check_cache(cache, plan, registry, driver.device)
         self._dispatcher = Dispatcher(plan)
-        self._layers = Layers(plan, cache, mixers, device)
-        with self.driver.on_device(), torch.inference_mode(False):
-            lanes = build_lanes(plan, cache, registry, self.driver)
-            parts = zip(plan.groups, lanes, self._capacity, strict=True)
-            self._stages = [Stage(plan, *each, self.driver) for each in parts]
+        self._full_shapes = {
+            key: PaddedShape(
+                captured_shape(key.tokens, key.decode, config),
+                key.tokens,
+                request_rows(key.tokens, key.decode, config),
+            )
+            for key in self._dispatcher.keys
+            if key.mode is GraphMode.FULL
+        }
+        sizes = MetadataSizes.of(config, plan.mode, plan.page_size, plan.groups)
+        with driver.on_device(), torch.inference_mode(False):
+            self._builder = MetadataBuilder(plan, memories, sizes, driver)
+            self._backends = build_backends(plan, registry, driver, cleanup)
+            self._layers = [bind_layers(plan, each, cache, mixers) for each in self._backends]
+        self._checker = BatchChecker(plan, self._builder.layouts[0], driver)
 
     @property
     def keys(self) -> list[GraphKey]:
@@ -113,7 +140,7 @@ class Runtime:
     def prepare(
         self, batch: Batch, *, check: Callable[[int], object] | None = None
     ) -> PreparedStep:
-        """Check, dispatch, pad and pack a batch. This changes nothing, so it can run ahead.
+        """Check and dispatch a batch. This changes nothing, so it can run ahead.
 
         Args:
             batch: The step's requests.
@@ -124,22 +151,26 @@ class Runtime:
             StepError: The batch is not valid.
         """
         self._check_open()
+        peers = self._peers
         try:
             checked = self._checker.check(batch)
-            tokens = checked.lengths.tokens
             if check:
-                check(tokens)
+                check(checked.tokens)
+            if peers:
+                self._builder.faults.raise_any()
         except Exception:
-            if self._peers:
-                self._peers.refuse()
+            if peers:
+                peers.refuse()
             raise
-        demand = Demand(tokens, checked.decode, batch.no_full_graph)
-        if self._peers:
-            demand = self._peers.agree(demand)
-        route = self._dispatcher.dispatch(demand, batch.variant)
-        if checked.lengths.is_decode and not checked.decode and self.plan.decode_sizes:
-            route = route._replace(reason="one request reads a page that another writes")
-        return self._pack(checked, route, batch.variant)
+        # Decode kernels may write and read in one pass, which a shared page would race with.
+        decode = checked.decode and not checked.shares_pages
+        wanted = checked.tokens, decode, batch.no_full_graph
+        route = self._dispatcher.dispatch(
+            *(peers.agree(*wanted) if peers else wanted), batch.variant
+        )
+        if not decode and self.plan.decode_sizes:
+            route = self._explain_miss(checked, route)
+        return self._prepared(checked, route, decode, batch.variant)
 
     def prepare_capture(
         self, key: GraphKey, batch: Batch | None = None, *, eager: bool = False
@@ -155,26 +186,49 @@ class Runtime:
         self._check_open()
         if key.mode is not GraphMode.NONE and key not in self.keys:
             raise StepError(f"{key} is not one of the plan's")
-        checker = BatchChecker(self.plan, self._capacity, self.driver.device, on_scratch=True)
-        checked = checker.check(batch or Batch((), ()))
-        if checked.lengths.tokens > key.tokens or key.decode > checked.decode:
+        checked = self._checker.check(batch or Batch((), ()), on_scratch=True)
+        if checked.tokens > key.tokens or key.decode > (
+            checked.decode and not checked.shares_pages
+        ):
             raise StepError(f"the batch does not fit {key}")
-        checked.decode = key.decode
-        return self._pack(checked, Route(None if eager else key, key.tokens), key.variant)
+        route = Route(None if eager else key, key.tokens)
+        rows = request_rows(key.tokens, key.decode, self.plan.config)
+        return self._prepared(checked, route, key.decode, key.variant, rows)
+
+    def _prepare_dummy(
+        self, tokens: int, requests: int, decode: bool, variant: str | None
+    ) -> PreparedStep:
+        """An eager step of nothing but padding, with these numbers of rows."""
+        checked = self._checker.check(Batch((), ()), on_scratch=True)
+        return self._prepared(checked, Route(None, tokens), decode, variant, requests)
 
     def load(self, step: PreparedStep) -> None:
-        """Queue the step's metadata for the device, and run the backends' hooks."""
+        """Queue the step's metadata on the current stream, and run the backends' hooks.
+
+        Raises:
+            StepError: The device has found a fault in the page table of an earlier step, or on
+                the CPU, of this one. This step has not been loaded.
+        """
         self._check_step(step)
-        self._loaded = None
+        self._loaded = self._hooked = None
         self.driver.start_step()
-        for index, stage in enumerate(self._stages):
-            stage.send(step._staged[index])
-        self._loaded = step, [] if step.key in self._keys_without_hooks else self._run_hooks(step)
+        number = self._steps + (not step._batch.on_scratch)
+        self._builder.load(step._batch, step._shape, number)
+        if not self._peers:  # they hear of it in `prepare`, where no rank is left waiting
+            self._builder.faults.raise_any()
+        if step.key not in self._keys_without_hooks:
+            self._run_hooks(step)
+        self._loaded, self._steps = step, number
 
     def positions(self, step: PreparedStep) -> torch.Tensor:
         """Where `load` puts the step's int32 token positions. The address is always the same."""
         self._check_step(step)
-        return self._stages[0].buffer[: step.padded_tokens]
+        return self._builder.buffers.positions[: step.padded_tokens]
+
+    def last_tokens(self, step: PreparedStep) -> torch.Tensor:
+        """Likewise, the index of each request's last token, and 0 for padding requests."""
+        self._check_step(step)
+        return self._builder.buffers.last_tokens[: step.padded_requests]
 
     @contextlib.contextmanager
     def forward(self, step: PreparedStep) -> Iterator[None]:
@@ -183,40 +237,87 @@ class Runtime:
         It queues device work, so enter it inside the capture of a full graph.
         """
         self._check_step(step)
-        if self._loaded is None or self._loaded[0] is not step:
+        if self._loaded is not step:
             raise StepError("this step is not the one that was loaded last; call load(step) first")
-        lanes = self._loaded[1] or self._run_hooks(step)
-        forward_pass = ForwardPass(self._layers, lanes, step.padded_tokens)
-        with self.driver.on_device(), torch.inference_mode(), running(forward_pass):
-            for lane in lanes:
-                lane.derive()
+        if self._hooked is not step:
+            self._run_hooks(step)
+        shape, tokens = step._shape.step, step.padded_tokens
+        layers, last_tokens = self._layers[shape.decode], self.last_tokens(step)
+        context = ForwardContext(layers, tokens, last_tokens, shape.tokens == tokens)
+        with self.driver.on_device(), torch.inference_mode(), set_forward_context(context):
+            for backend in self._backends[shape.decode]:
+                backend.derive()
             yield
-        forward_pass.check_complete()
+        context.check_complete()
+
+    def synchronize(self) -> None:
+        """Wait for the steps that have been loaded.
+
+        Raises:
+            StepError: The device found a fault in the page table of one.
+        """
+        self._check_open()
+        self._builder.faults.wait()
+        self._builder.faults.raise_any()
 
     def close(self) -> None:
-        """Release the backends and their buffers. The cache stays the caller's."""
+        """Release the backends and their buffers. The cache stays the caller's.
+
+        Raises:
+            StepError: As `synchronize` does, once all has been released.
+        """
         if self._closed:
             return
-        self._closed = True
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(self.driver.close)
-            for lane in {lane for stage in self._stages for lane in stage.lanes}:
-                cleanup.callback(lane.guard, lane.backend.close)
-            del self._stages, self._layers, self._loaded
+        with self._cleanup:
+            try:
+                self.synchronize()
+            finally:
+                self._closed, self._loaded, self._hooked = True, None, None
+                del self._builder, self._backends, self._layers
 
-    def _pack(self, checked: CheckedBatch, route: Route, variant: str | None) -> PreparedStep:
-        staged = [stage.pack(checked, route) for stage in self._stages]
-        tokens, (key, padded_tokens, reason) = checked.lengths.tokens, route
-        return PreparedStep(route.mode, key, tokens, padded_tokens, variant, reason, staged, self)
+    def _explain_miss(self, batch: CheckedBatch, route: Route) -> Route:
+        """A step that an engine would call a decode says why it has no decode graph."""
+        if batch.decode:
+            return route._replace(reason="one request reads a page that another writes")
+        if batch.ragged_decode and not (route.key and route.key.mode is GraphMode.FULL):
+            tokens = self.plan.config.query_len
+            return route._replace(reason=f"not every request of a decode brings {tokens} tokens")
+        return route
 
-    def _run_hooks(self, step: PreparedStep) -> list[LoadedLane]:
-        groups = zip(self._stages, step._staged, strict=True)
+    def _prepared(
+        self, batch: CheckedBatch, route: Route, decode: bool, variant: str | None, rows: int = 0
+    ) -> PreparedStep:
+        key, tokens, reason = route
+        shape = self._full_shapes.get(key) if key else None
+        if shape is None:
+            config = self.plan.config
+            rows = request_rows(tokens, False, config) if key else rows or batch.requests or 1
+            shape = PaddedShape(eager_shape(batch, tokens, decode, config), tokens, rows)
+        mode = key.mode if key else GraphMode.NONE
+        return PreparedStep(
+            mode,
+            key,
+            batch.tokens,
+            tokens,
+            variant,
+            reason,
+            batch.requests,
+            shape.requests,
+            batch,
+            shape,
+            self,
+        )
+
+    def _run_hooks(self, step: PreparedStep) -> None:
+        shape = step._shape.step
+        backends = self._backends[shape.decode]
         with self.driver.on_device(), torch.inference_mode():
-            loaded = [stage.run_hook(staged, step.key) for stage, staged in groups]
-        # Calling hooks that do nothing would add a tenth to a step's host time.
-        if step.mode is GraphMode.FULL and not any(each.lane.has_replay_hook for each in loaded):
+            for group, backend in enumerate(backends):
+                backend.load(self._builder.step(group, step._batch, shape), step.key)
+        self._hooked = step
+        # Calling hooks that do nothing would cost each replay a time that grows with the groups.
+        if shape.captured and not any(backend.has_replay_hook for backend in backends):
             self._keys_without_hooks.add(step.key)
-        return loaded
 
     def _check_open(self) -> None:
         if self._closed:
@@ -225,7 +326,7 @@ class Runtime:
     def _check_step(self, step: PreparedStep) -> None:
         self._check_open()
         if not isinstance(step, PreparedStep) or step._runtime is not self:
-            raise StepError("the step was not prepared by this runner")
+            raise StepError("the step was not prepared by this runner, since its last capture")
 
 
 def _check_mixers(plan: Plan, mixers: Mapping[int, Mixer]) -> None:

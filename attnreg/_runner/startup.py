@@ -9,11 +9,12 @@ from rich.progress import MofNCompleteColumn, Progress
 from attnreg._compile.partition import SplitOps
 from attnreg._compile.stitch import PieceCompiler
 from attnreg._errors import CaptureError, HostReadError, describe
+from attnreg._forward.tape import Rows
 from attnreg._graphs.capture import Capture
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._graphs.stats import Stats
 from attnreg._runner.model import Captured, Model
-from attnreg._runner.tensors import Result
+from attnreg._runner.outputs import Result
 from attnreg._specs.modes import GraphMode
 
 
@@ -30,7 +31,9 @@ def start(
 
             model.compiled = CompiledModel(model.forward, config, stats, split_ops, compiler)
             task = bar.add_task("Compiling", total=None)
-            model.compiled.compile(model.dummy_step, runtime.keys)
+            steps = {key: runtime.prepare_capture(key) for key in runtime.keys}
+            graphs = {key: Rows(s.padded_tokens, s.padded_requests) for key, s in steps.items()}
+            model.compiled.compile(model.dummy_step, graphs, model.inputs.by_request)
             bar.remove_task(task)
         for key in bar.track(runtime.keys, description="Capturing graphs"):
             try:
@@ -39,6 +42,8 @@ def start(
                 kind = HostReadError if isinstance(error, HostReadError) else CaptureError
                 raise kind(f"cannot capture {key}: {describe(error)}") from error
     stats.capture_seconds = time.perf_counter() - started - stats.compile_seconds
+    stats.graph_pool_bytes = runtime.driver.pool_bytes()
+    stats.buffer_bytes = model.inputs.nbytes + model.outputs.nbytes
 
 
 def _warm_up_eager_steps(model: Model) -> None:
@@ -46,19 +51,24 @@ def _warm_up_eager_steps(model: Model) -> None:
     config = model.runtime.plan.config
     for variant in (None, *config.variants):
         for decode in (False, True):
-            with model.dummy_step(config.query_len, variant, decode) as arguments:
-                Result(model.forward(**arguments), config.query_len)
+            # With more tokens than requests, a result that has the wrong one's rows shows.
+            tokens = (
+                config.query_len if decode else min(max(2, config.query_len), config.step_tokens)
+            )
+            with model.dummy_step(rows := Rows(tokens, 1), variant, decode) as arguments:
+                Result(model.forward(**arguments), rows)
 
 
 def _capture(model: Model, key: GraphKey, stats: Stats) -> Captured:
     runtime = model.runtime
     step = runtime.prepare_capture(key)
     code = model.code_for(step)
-    model.load(step, {})
+    runtime.load(step)
+    model.inputs.load({}, step)
     # Libraries pick and build kernels for each new shape, which cannot be done in a capture.
     with runtime.forward(step):
         model.outputs.store(model.call(code, step))
-    model.inputs.load({}, 0, key.tokens)
+    model.inputs.load({}, step)
 
     piecewise, stitched = key.mode is GraphMode.PIECEWISE, code is not model.forward
     capture = Capture(runtime.driver, piecewise=piecewise, stitched=stitched)

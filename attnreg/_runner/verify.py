@@ -11,8 +11,8 @@ from attnreg._errors import StepError, VerificationError
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._metadata.batch import Batch
 from attnreg._resolver.plan import PROBE_REQUESTS
+from attnreg._runner.inputs import Input, RequestInput
 from attnreg._runner.runtime import PreparedStep, Runtime
-from attnreg._runner.tensors import TokenInput
 from attnreg._specs.layers import StateSpec
 from attnreg._specs.validate import check_positive
 
@@ -27,7 +27,7 @@ class Probe:
         self,
         runtime: Runtime,
         cache: Cache,
-        declared: Mapping[str, TokenInput],
+        declared: Mapping[str, Input],
         samples: Mapping[str, Any],
         tolerance: float | None,
     ) -> None:
@@ -43,7 +43,7 @@ class Probe:
         self, key: GraphKey, execute: Callable[[PreparedStep, Mapping[str, Any]], Any]
     ) -> None:
         batch = self._batch(key)
-        inputs = {name: self._input(name, sum(batch.query_lens)) for name in self._declared}
+        inputs = {name: self._input(name, batch) for name in self._declared}
         runs = []
         try:
             for eager in (False, True):
@@ -92,14 +92,15 @@ class Probe:
                 ]
         return Batch(query_lens, computed, tables, slots, key.variant)
 
-    def _input(self, name: str, tokens: int) -> torch.Tensor:
-        wanted, generator = self._declared[name], torch.Generator().manual_seed(tokens)
-        shape = (tokens, *wanted.shape)
+    def _input(self, name: str, batch: Batch) -> torch.Tensor:
+        wanted = self._declared[name]
+        count = int((len if isinstance(wanted, RequestInput) else sum)(batch.query_lens))
+        shape, generator = (count, *wanted.shape), torch.Generator().manual_seed(count)
         if name in self._samples:
             rows = torch.as_tensor(self._samples[name]).cpu()
             if not rows.dim() or not len(rows):
                 raise StepError(f"samples[{name!r}] needs at least one row")
-            values = rows[torch.randint(len(rows), (tokens,), generator=generator)]
+            values = rows[torch.randint(len(rows), (count,), generator=generator)]
         elif wanted.dtype.is_floating_point:
             values = torch.randn(shape, generator=generator)
         else:

@@ -10,8 +10,8 @@ from attnreg._specs.layers import KINDS
 from attnreg._specs.modes import GraphSupport
 from attnreg._specs.validate import check_count, check_strings, choose, normalize
 
-CONTRACT = 1
-"""The version of the plugin contract that this release speaks."""
+CONTRACTS = (1, 2)
+"""The versions of the plugin contract that this release speaks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +26,8 @@ class BackendInfo:
         summary: One line for listings.
         contract: The version of the plugin contract that it was written for. Write the number.
         kinds: The layer kinds that it serves.
-        features: Those that it honours of `soft_cap`, `sinks`, `temperature`, `fp8_kv` and a
-            spec's `needs`.
+        features: Those that it honours of `soft_cap`, `sinks`, `temperature`, `fp8_kv`,
+            `tensor_scales` (fp8 scales given as tensors) and a spec's `needs`.
         platforms: The torch device types that it runs on.
         libraries: Distributions whose versions a check report should name.
         interpreted_on: Platforms on which an interpreter runs its kernels. Check reports say so.
@@ -62,6 +62,20 @@ class Padding(enum.StrEnum):
     """Its query length, on the scratch page."""
 
 
+class Need(enum.StrEnum):
+    """What a backend asks of its steps, beyond the lengths, page table and slot mapping.
+
+    Each costs time or memory, so it is provided only to a backend whose report lists it.
+    """
+
+    HOST_LENGTHS = "HOST_LENGTHS"
+    """`step.host`: the lengths as arrays on the host."""
+    PAGE_LIST = "PAGE_LIST"
+    """`step.device.pages` and `page_starts`: all requests' pages as one flat list."""
+    UNSHARED_DECODES = "UNSHARED_DECODES"
+    """That in a decode no request reads a page that another writes. See `Step.shares_pages`."""
+
+
 class CacheLayout(enum.StrEnum):
     """The strides that a backend accepts in a `[pages, page, heads, dim]` cache."""
 
@@ -88,6 +102,8 @@ class Support:
         padding: What padding requests must look like.
         workspace_bytes: Scratch memory, zeroed once and shared by this backend's groups.
         prefill_with: For a backend that only decodes, the one that takes the other steps.
+        needs: What else its steps must have. A backend of contract 1 is given all of it.
+        metadata_bytes: Device memory that it allocates for one group's metadata, at most.
     """
 
     level: GraphSupport = GraphSupport.NEVER
@@ -99,12 +115,17 @@ class Support:
     padding: Padding = Padding.QUERY
     workspace_bytes: int = 0
     prefill_with: str | None = None
+    needs: Collection[Need] = ()
+    metadata_bytes: int = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "level", GraphSupport.parse(self.level))
         object.__setattr__(self, "page_sizes", tuple(self.page_sizes))
         object.__setattr__(self, "layout", CacheLayout(self.layout))
         object.__setattr__(self, "padding", Padding(self.padding))
+        needs = set(map(Need, self.needs))
+        object.__setattr__(self, "needs", tuple(need for need in Need if need in needs))
+        check_count("metadata_bytes", self.metadata_bytes, least=0, most=2**50)
         check_count("priority", self.priority, least=-(2**31))
         check_count("workspace_bytes", self.workspace_bytes, least=0, most=2**40)
         for size in self.page_sizes:

@@ -14,8 +14,8 @@ from attnreg._metadata.batch import Batch, HostInts, IntArray
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
 from attnreg._resolver.resolve import resolve
+from attnreg._runner.inputs import TokenInput
 from attnreg._runner.runner import Runner
-from attnreg._runner.tensors import TokenInput
 from attnreg.hf._adapter.model import AdaptedModel
 from attnreg.hf._adapter.modules import row_error
 from attnreg.hf._job import Job, check_ids

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from attnreg._errors import ConfigError, StepError
-from attnreg._metadata.batch import IntArray, host_ints
+from attnreg._metadata.batch import IntArray
+from attnreg._metadata.lengths import host_ints
 from attnreg._specs.validate import check_count
 
 

@@ -1,5 +1,6 @@
 """The rig for attention layers."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +35,15 @@ class AttentionRig(Rig):
         self._spec = spec = self._specs[0]
         self._kv_dtype = torch_dtype(self.plan.config.kv_dtype)
         key_scale, value_scale = FP8_SCALES if self.plan.config.fp8_kv else (1.0, 1.0)
-        self._scales = (key_scale, key_scale if spec.latent else value_scale)
+        numbers = (key_scale, key_scale if spec.latent else value_scale)
+        # As tensors they are 1 at capture, and from then on differ by head.
+        by_head = 2.0 ** (torch.arange(spec.cache_heads, device=self.workbench) % 2)
+        by_head = by_head if setup.recipe.tensor_scales else torch.ones_like(by_head)
+        self._scales = [number * by_head[:, None] for number in numbers]
+        self._live_scales: Sequence[Any] = numbers
+        if setup.recipe.tensor_scales:
+            ones = torch.ones(2, spec.cache_heads, device=device)
+            self._live_scales = (ones[0], ones[0 if spec.latent else 1])
         self._sinks = 2 + self._normal(len(self._specs), spec.num_heads)
         self._live_sinks = self._sinks.to(device)
         self.cache = Cache({layer: self._allocate(layer) for layer in range(len(self._specs))})
@@ -65,7 +74,9 @@ class AttentionRig(Rig):
             )
             for name, live in stored.items()
         ]
-        return KVCache(keys, keys[..., : spec.value_dim] if spec.latent else values, *self._scales)
+        return KVCache(
+            keys, keys[..., : spec.value_dim] if spec.latent else values, *self._live_scales
+        )
 
     def _need(self, length: int) -> int:
         return -(-length // self.plan.page_size)
@@ -82,6 +93,12 @@ class AttentionRig(Rig):
 
     def _stage(self, scene: Scene, free: list[list[int]]) -> Staged:
         tables, histories = {}, {}
+        for live, scale in zip(self._live_scales, self._scales, strict=True):
+            if isinstance(live, torch.Tensor):
+                live.copy_(scale[:, 0])
+        # A table that stays on the device has the requests in reverse, behind a spare row.
+        is_resident = self.setup.recipe.table == "rows"
+        table_rows = range(len(scene.requests), 0, -1) if is_resident else None
         for group, own in zip(self.plan.groups, free, strict=True):
             rows = [[own.pop() for _ in range(self._need(each.total))] for each in scene.requests]
             if scene.shared:
@@ -91,7 +108,7 @@ class AttentionRig(Rig):
             tables[group.index] = self._table(scene, rows)
         layers = range(len(self._specs))
         return Staged(
-            Batch(scene.query_lens, scene.computed_lens, tables),
+            Batch(scene.query_lens, scene.computed_lens, tables, rows=table_rows),
             [self._input(histories[layer]) for layer in layers],
             [self._output(layer, self._specs[layer], histories[layer]) for layer in layers],
             lambda: {
@@ -129,7 +146,7 @@ class AttentionRig(Rig):
         query = self._on_grid(probing_queries(spec, keys, positions, noise), 1.0)
         return _History(query, keys[:total], (keys if spec.latent else values)[:total])
 
-    def _on_grid(self, values: torch.Tensor, scale: float) -> torch.Tensor:
+    def _on_grid(self, values: torch.Tensor, scale: float | torch.Tensor) -> torch.Tensor:
         """The nearest values that the cache holds exactly, so that a write has one right result."""
         limit = torch.finfo(self._kv_dtype).max
         rounded = (values / scale).clamp(-limit, limit).to(self._kv_dtype).float() * scale
@@ -142,7 +159,9 @@ class AttentionRig(Rig):
             first = int(first_visible(self._spec, torch.tensor(request.computed)))
             freed = first // self.plan.page_size if scene.frees else 0
             entries[freed : len(row)] = row[freed:]
-        if form == "tensor":
+        if form == "rows":
+            table = np.pad(table[::-1], ((1, 0), (0, 0)), constant_values=-1)
+        if form in ("tensor", "rows"):
             return torch.from_numpy(table).to(self.device)
         return table.tolist() if form == "lists" else table
 

@@ -35,7 +35,8 @@ class Recipe:
     """A case in outline: a situation, and what else differs from the plainest case.
 
     Attributes:
-        table: How page tables are given: `lists`, `array` or `tensor`.
+        table: How page tables are given: `lists`, `array`, `tensor`, or a tensor with `rows`.
+        tensor_scales: Whether fp8 scales are tensors, one value a head, set after capture.
         groups: Whether the model has three layers in two groups, and two variants.
         long: Whether it has long contexts even on the CPU.
     """
@@ -45,6 +46,7 @@ class Recipe:
     config: Mapping[str, Any] = field(default_factory=dict)
     layout: str = "contiguous"
     table: str = "array"
+    tensor_scales: bool = False
     groups: bool = False
     long: bool = False
 
@@ -62,7 +64,7 @@ class Setup:
     def identity(self) -> tuple[object, ...]:
         """What tells it from other cases: all but how many steps it takes."""
         config = replace(self.plan.config, decode_sizes=None, mixed_sizes=None)
-        return self.layers, config, self.recipe.layout, self.recipe.table
+        return self.layers, config, self.recipe.layout, self.recipe.table, self.recipe.tensor_scales
 
     def __str__(self) -> str:
         config, spec, choice = self.plan.config, self.layers[0], self.plan.groups[0].served_by
@@ -115,6 +117,9 @@ class Survey:
             yield name, Recipe(name)
         yield "head_64", Recipe(spec={"head_dim": 64})
         yield "groups", Recipe(groups=True)
+        yield "resident_table", Recipe(table="rows")
+        if "tensor_scales" in self._plugin.info.features:
+            yield "tensor_scales", Recipe("fp8_kv", tensor_scales=True)
         if self._device.platform == "cpu":
             yield from self._dtypes()
         if not self._on_cpu:

@@ -39,9 +39,10 @@ STALL_CYCLES = 100_000_000
 CAUSES = {
     "capture": "the backend cannot be built, warmed up or captured at the level that it reports",
     "runs": "the report accepts a config or a batch that the backend does not handle",
-    "host_reads": "lengths are read from step.device, or a copy blocks; take them from step.host",
+    "host_reads": "lengths are read from step.device, or a copy blocks; "
+    "report Need.HOST_LENGTHS and take them from step.host",
     "addresses": "a hook binds a new tensor, and the graph still uses the old one; copy in place",
-    "stray_writes": "a write ignores step.device.slots, or takes its slots from an earlier step",
+    "stray_writes": "a write ignores step.slot_mapping, or takes its slots from an earlier step",
     "writes": "new tokens are not stored, or not with the cache's strides and scales; "
     "or a new request's state does not start from zeros",
     "eager": "the kernel's lengths, pages, mask or heads are wrong, whether in a graph or not",

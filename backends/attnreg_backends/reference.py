@@ -6,27 +6,28 @@ from typing import Any
 
 import torch
 
-from attnreg import AttentionBackend, AttentionCall, AttentionSpec, Step, opaque
+from attnreg import AttentionBackend, AttentionCall, AttentionSpec, KVCache, Step, opaque
+
+# A long prompt is taken in blocks of queries, each with about this many scores.
+_SCORES_AT_ONCE = 2**23
 
 
 class ReferenceBackend(AttentionBackend[None]):
-    """Computes in float32, whatever the inputs' dtype."""
+    """Computes in float32, whatever the inputs' dtype. It reads no key that no query sees."""
 
     clears_padding = True
 
     def attend(self, metadata: None, step: Step, call: AttentionCall) -> None:
         # The loop over requests needs their lengths on the host. The CPU's device tensors are
         # there already, and a graph finds them refreshed; elsewhere we are never in a graph.
-        device, cache = step.device, call.cache
-        lengths = device if call.query.is_cpu else step.host
+        lengths, cache = step.device if call.query.is_cpu else step.host, call.cache
         opaque(
             _attend_batch,
             self.spec,
-            (lengths.query_starts, lengths.seq_lens, lengths.page_starts),
-            device.pages,
+            (lengths.query_starts, lengths.seq_lens),
+            step.page_table,
             call.query,
-            (cache.keys, cache.key_scale),
-            (cache.values, cache.value_scale),
+            (cache.keys, cache.values, cache.key_scale, cache.value_scale),
             call.sinks,
             call.out,
         )
@@ -35,26 +36,44 @@ class ReferenceBackend(AttentionBackend[None]):
 def _attend_batch(
     spec: AttentionSpec,
     lengths: Sequence[Any],
-    pages: torch.Tensor,
+    page_table: torch.Tensor,
     query: torch.Tensor,
-    keys: tuple[torch.Tensor, float],
-    values: tuple[torch.Tensor, float],
+    cache: Sequence[Any],
     sinks: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    query_starts, seq_lens, page_starts = (each.tolist() for each in lengths)
+    query_starts, seq_lens = (each.tolist() for each in lengths)
     out.zero_()
     for request, seq_len in enumerate(seq_lens):
         if not seq_len:
             continue  # padding
-        rows = slice(query_starts[request], query_starts[request + 1])
-        own_pages = pages[page_starts[request] : page_starts[request + 1]]
-        key, value = (_gather(*each, own_pages)[:seq_len] for each in (keys, values))
-        out[rows] = attend(spec, query[rows].float(), key, value, sinks)
+        start, end = query_starts[request : request + 2]
+        block = max(1, _SCORES_AT_ONCE // (spec.num_heads * seq_len))
+        oldest = _first_visible(spec, seq_len - (end - start))
+        key, value = _gather(KVCache(*cache), page_table[request], oldest, seq_len)
+        for first in range(start, end, block):
+            last = min(first + block, end)
+            low, high = _first_visible(spec, seq_len - (end - first)), seq_len - (end - last)
+            seen = slice(low - oldest, high - oldest)
+            rows = query[first:last].float()
+            out[first:last] = attend(spec, rows, key[seen], value[seen], sinks, first_key=low)
 
 
-def _gather(cache: torch.Tensor, scale: float, pages: torch.Tensor) -> torch.Tensor:
-    return cache[pages].flatten(0, 1).float() * scale
+def _gather(cache: KVCache, pages: torch.Tensor, low: int, high: int) -> list[torch.Tensor]:
+    """One request's keys and values from position `low` up to `high`."""
+    page_size = cache.keys.shape[1]
+    own = pages[low // page_size : -(-high // page_size)]
+    return [
+        stored[own].flatten(0, 1)[low % page_size :][: high - low].float()
+        * (scale[:, None] if isinstance(scale, torch.Tensor) else scale)
+        for stored, scale in ((cache.keys, cache.key_scale), (cache.values, cache.value_scale))
+    ]
+
+
+def _first_visible(spec: AttentionSpec, position: int) -> int:
+    if not spec.window:
+        return 0
+    return position - position % spec.window if spec.chunked else max(0, position - spec.window + 1)
 
 
 def attend(
@@ -63,9 +82,10 @@ def attend(
     key: torch.Tensor,
     value: torch.Tensor,
     sinks: torch.Tensor | None,
+    first_key: int = 0,
 ) -> torch.Tensor:
-    """One request's attention. Its queries are its last tokens; all are `[tokens, heads, dim]`."""
-    key_at = torch.arange(len(key), device=key.device)
+    """Attention for the last tokens of a run of keys. All are `[tokens, heads, dim]`."""
+    key_at = torch.arange(first_key, first_key + len(key), device=key.device)
     query_at = key_at[-len(query) :, None]
 
     grouped = query.unflatten(1, (spec.cache_heads, -1))

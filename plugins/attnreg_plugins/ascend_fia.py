@@ -12,6 +12,7 @@ from attnreg import (
     CacheLayout,
     Config,
     GraphSupport,
+    Need,
     Padding,
     Refusal,
     Support,
@@ -30,7 +31,7 @@ def attnreg_backend() -> BackendInfo:
     return BackendInfo(
         name="ascend_fia",
         summary="Huawei's fused infer attention, on Ascend NPUs",
-        contract=1,
+        contract=2,
         kinds=("full", "sliding"),
         platforms=("npu",),
         libraries=("torch-npu",),
@@ -50,6 +51,7 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
         layout=CacheLayout.CONTIGUOUS,
         # A graph is captured on padding alone, and that has to be a real call.
         padding=Padding.QUERY,
+        needs=(Need.HOST_LENGTHS,),
         # The query and the output that all captured calls share.
         workspace_bytes=2 * config.decode_tokens * spec.num_heads * spec.head_dim * ITEM_BYTES,
     )

@@ -7,6 +7,7 @@ from attnreg import (
     CacheLayout,
     Config,
     GraphSupport,
+    Need,
     Refusal,
     Support,
     hookimpl,
@@ -30,9 +31,9 @@ def attnreg_backend() -> BackendInfo:
     return BackendInfo(
         name="flashinfer",
         summary="FlashInfer's FA2 kernels, with FA3 for long prefill on Hopper",
-        contract=1,
+        contract=2,
         kinds=("full", "sliding"),
-        features=("soft_cap", "fp8_kv"),
+        features=("soft_cap", "fp8_kv", "tensor_scales"),
         platforms=("cuda",),
         libraries=(DISTRIBUTION,),
     )
@@ -60,6 +61,7 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
         priority=50,
         layout=CacheLayout.MATCHED,
         workspace_bytes=partial_bytes(config, spec),
+        needs=(Need.HOST_LENGTHS, Need.PAGE_LIST),
     )
 
 

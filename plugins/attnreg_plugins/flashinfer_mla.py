@@ -8,12 +8,19 @@ from attnreg import (
     BackendInfo,
     Config,
     GraphSupport,
+    Need,
     Padding,
     Refusal,
     Support,
     hookimpl,
 )
-from attnreg_backends.flashinfer.sizes import MLA_WORK_ITEMS, mla_partial_bytes, mla_work_items
+from attnreg_backends.flashinfer.sizes import (
+    MLA_SCHEDULE_BYTES,
+    MLA_WORK_ITEMS,
+    dense_table_bytes,
+    mla_partial_bytes,
+    mla_work_items,
+)
 from attnreg_plugins._flashinfer import (
     DISTRIBUTION,
     GEN_WORKSPACE_BYTES,
@@ -31,9 +38,9 @@ def attnreg_backend() -> BackendInfo:
     return BackendInfo(
         name="flashinfer_mla",
         summary="FlashInfer's kernels for a latent cache",
-        contract=1,
+        contract=2,
         kinds=("mla",),
-        features=("fp8_kv",),
+        features=("fp8_kv", "tensor_scales"),
         platforms=("cuda",),
         libraries=(DISTRIBUTION,),
     )
@@ -60,6 +67,7 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
             priority=PRIORITY,
             page_sizes=(64, 32),
             workspace_bytes=GEN_WORKSPACE_BYTES,
+            metadata_bytes=dense_table_bytes(config, (64, 32)),
         )
     return Support(
         GraphSupport.UNIFORM_BATCH,
@@ -67,6 +75,8 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
         priority=PRIORITY,
         padding=Padding.EMPTY,
         workspace_bytes=mla_partial_bytes(config, spec.value_dim),
+        needs=(Need.HOST_LENGTHS, Need.PAGE_LIST),
+        metadata_bytes=MLA_SCHEDULE_BYTES,
     )
 
 

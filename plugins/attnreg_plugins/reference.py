@@ -1,7 +1,7 @@
 """Plugin for the plain-torch backend."""
 
 import attnreg
-from attnreg import BackendInfo, Config, GraphSupport, Padding, Support, hookimpl
+from attnreg import BackendInfo, Config, GraphSupport, Need, Padding, Support, hookimpl
 
 
 @hookimpl
@@ -9,9 +9,9 @@ def attnreg_backend() -> BackendInfo:
     return BackendInfo(
         name="reference",
         summary="Plain torch on any device; the yardstick for the others",
-        contract=1,
+        contract=2,
         kinds=("full", "sliding", "chunked", "mla"),
-        features=("soft_cap", "sinks", "temperature", "fp8_kv"),
+        features=("soft_cap", "sinks", "temperature", "fp8_kv", "tensor_scales"),
     )
 
 
@@ -21,7 +21,13 @@ def attnreg_report(config: Config) -> Support:
         reason = "on the CPU it reads each step's lengths from the graph's own tensors"
         return Support(GraphSupport.ALWAYS, reason, priority=10, padding=Padding.EMPTY)
     reason = "it loops over the requests on the host"
-    return Support(GraphSupport.NEVER, reason, last_resort=True, padding=Padding.EMPTY)
+    return Support(
+        GraphSupport.NEVER,
+        reason,
+        last_resort=True,
+        padding=Padding.EMPTY,
+        needs=(Need.HOST_LENGTHS,),
+    )
 
 
 @hookimpl

@@ -1,7 +1,7 @@
 """Plugin for recurrent layers."""
 
 import attnreg
-from attnreg import BackendInfo, GraphSupport, Support, hookimpl
+from attnreg import BackendInfo, GraphSupport, Need, Support, hookimpl
 
 
 @hookimpl
@@ -9,7 +9,7 @@ def attnreg_backend() -> BackendInfo:
     return BackendInfo(
         name="state",
         summary="Per-request slots for Mamba, convolution and linear-attention layers",
-        contract=1,
+        contract=2,
         kinds=("state",),
     )
 
@@ -20,6 +20,7 @@ def attnreg_report() -> Support:
         GraphSupport.UNIFORM_SINGLE_TOKEN_DECODE,
         "prefills run request by request, and a state cannot take back a rejected draft",
         priority=10,
+        needs=(Need.HOST_LENGTHS,),
     )
 
 

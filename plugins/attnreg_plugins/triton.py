@@ -13,7 +13,7 @@ from attnreg import (
     Support,
     hookimpl,
 )
-from attnreg_backends.triton.tiling import fits, workspace_bytes
+from attnreg_backends.triton.tiling import fits, metadata_bytes, workspace_bytes
 
 MAX_HEAD_DIM = 256
 MAX_LATENT = (512, 64)
@@ -24,9 +24,9 @@ def attnreg_backend() -> BackendInfo:
     return BackendInfo(
         name="triton",
         summary="attnreg's paged kernels, balanced over each step's real lengths",
-        contract=1,
+        contract=2,
         kinds=("full", "sliding", "chunked", "mla"),
-        features=("soft_cap", "sinks", "temperature", "fp8_kv"),
+        features=("soft_cap", "sinks", "temperature", "fp8_kv", "tensor_scales"),
         platforms=("cuda", "cpu"),
         libraries=("triton",),
         interpreted_on=("cpu",),
@@ -55,6 +55,7 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
         priority=_priority(config, spec),
         padding=Padding.EMPTY,
         workspace_bytes=workspace_bytes(config, spec),
+        metadata_bytes=metadata_bytes(config, spec),
     )
 
 

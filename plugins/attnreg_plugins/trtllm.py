@@ -13,6 +13,7 @@ from attnreg import (
     Support,
     hookimpl,
 )
+from attnreg_backends.flashinfer.sizes import dense_table_bytes
 from attnreg_plugins._flashinfer import (
     DISTRIBUTION,
     GEN_WORKSPACE_BYTES,
@@ -31,9 +32,9 @@ def attnreg_backend() -> BackendInfo:
     return BackendInfo(
         name="trtllm",
         summary="TRTLLM-gen on SM10x; XQA decode on SM90 and SM12x",
-        contract=1,
+        contract=2,
         kinds=("full", "sliding"),
-        features=("sinks", "fp8_kv"),
+        features=("sinks", "fp8_kv", "tensor_scales"),
         platforms=("cuda",),
         libraries=(DISTRIBUTION,),
     )
@@ -58,6 +59,7 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
             page_sizes=(16, 32, 64),
             layout=CacheLayout.MATCHED,
             workspace_bytes=GEN_WORKSPACE_BYTES,
+            metadata_bytes=dense_table_bytes(config, (16, 32, 64)),
             # The context kernels read an fp8 cache only with an fp8 query.
             prefill_with="flashinfer" if config.fp8_kv else None,
         )
@@ -69,6 +71,7 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
         layout=CacheLayout.MATCHED,
         workspace_bytes=_xqa_workspace_bytes(config, spec),
         prefill_with="flashinfer",
+        metadata_bytes=dense_table_bytes(config, (16, 32, 64, 128)),
     )
 
 

@@ -13,7 +13,7 @@ from tests.backends.triton_cases import heads
 
 pytest.importorskip("triton", minversion="3.7")
 from attnreg_backends.triton.schedule import WorkList
-from attnreg_backends.triton.tiling import tilings
+from attnreg_backends.triton.tiling import tilings, work_list_rows
 
 REQUESTS = st.lists(st.tuples(st.integers(1, 40), st.integers(0, 20_000)), min_size=1, max_size=4)
 
@@ -27,11 +27,12 @@ def test_items_cover_each_tiles_keys_once_and_stay_within_the_buffers(requests, 
     starts, lens = (torch.tensor(each).int() for each in ([0, *query.cumsum()], query + computed))
     shape = StepShape(query.sum(), len(query), False, query.max(), lens.max().item(), False)
     shape = StepShape(*map(int, shape))
-    work = WorkList(tiling, range(1, 2**30), spec, shape, torch.device("cpu"))
+    rows = work_list_rows(tiling, Config(device="h100", max_seqs=4, max_tokens=160), spec)
+    work = WorkList(tiling, range(1, 2**30), spec, rows, torch.device("cpu"))
     work.build(Step(shape, 0, 0, None, StepTensors(None, None, starts, lens, starts, *[None] * 3)))
 
     count, ranges = work.table[0, 0].item(), defaultdict(list)
-    assert count <= work.max_items(shape)
+    assert count <= work.max_items(shape) <= len(work.items)
     for index, (first, _, _, _, row, low, high, part) in enumerate(work.items[:count].tolist()):
         assert part < 0 or index < tiling.target
         ranges[first, row] += range(low, high)

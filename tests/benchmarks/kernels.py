@@ -2,14 +2,9 @@
 
 import functools
 
-import numpy as np
-import torch
-
 import attnreg
 from tests.benchmarks import peers
-from tests.benchmarks.timing import check_close, host_us
-from tests.benchmarks.workload import GQA, MAX_SEQ_LEN, Workload, random
-from tests.support.toy import dense_attention
+from tests.benchmarks.workload import Workload
 
 MLA = attnreg.AttentionSpec(
     num_heads=16, num_kv_heads=16, head_dim=192, latent=attnreg.Latent(512, 64)
@@ -62,44 +57,5 @@ def mla():
     return {"ours_us": ours, "peer_us": peers.fa3_mla(load), "peer": "FA3", "all_us": others}
 
 
-def host_step_us(requests, context=1024):
-    """Host time of a whole decode step of a one-layer model, from the batch to the result."""
-    config = attnreg.Config(
-        backend="triton",
-        mode="FULL_DECODE_ONLY",
-        max_seqs=requests,
-        max_seq_len=MAX_SEQ_LEN,
-        decode_sizes=[requests],
-    )
-    plan, embedding = attnreg.resolve([GQA], config), random(1000, 48, 128)
-
-    def forward(positions, token_ids):
-        return attnreg.attention(*embedding[token_ids].split([32, 8, 8], dim=1), layer=0)
-
-    pages = context // plan.page_size
-    table = np.zeros((requests, MAX_SEQ_LEN // plan.page_size), np.int32)
-    table[:, :pages] = np.random.default_rng(0).permutation(requests * pages).reshape(-1, pages)
-    cache = attnreg.Cache.allocate(plan, requests * pages)
-    stored = [each.normal_() for each in (cache.kv[0].keys, cache.kv[0].values)]
-    new, computed = np.ones(requests, np.int32), np.full(requests, context - 1, np.int32)
-    token_ids = torch.randint(1000, (requests,), device="cuda")
-    inputs = {"token_ids": attnreg.TokenInput(torch.int64)}
-    with attnreg.Runner(plan, forward, cache, inputs=inputs) as runner:
-
-        def step():
-            return runner.run(attnreg.Batch(new, computed, table), token_ids=token_ids)
-
-        out = step()
-        key, value = (each[table[-1, :pages].tolist()].flatten(0, 1).float() for each in stored)
-        query = embedding[token_ids[-1:], :32].float()
-        check_close("the step", out[-1:], dense_attention(GQA, query, key, value), 1e-2)
-        return host_us(step)
-
-
-def host():
-    _, plan = peers.decode_wrapper(Workload([(1, 1024)] * 64))
-    return {"ours_us": host_step_us(64), "peer_us": host_us(plan), "peer": "decode plan()"}
-
-
 CASES = {name: functools.partial(attention_case, name) for name in BATCHES}
-CASES |= {"auto-worst": auto_worst, "mla-64x4k": mla, "host-64": host}
+CASES |= {"auto-worst": auto_worst, "mla-64x4k": mla}

@@ -51,6 +51,15 @@ def decode_wrapper(load):
     return wrapper, functools.partial(wrapper.plan, *paging, *heads, **BF16)
 
 
+def fast_decode_plan(load):
+    """The call that replans that wrapper with the least work on the host."""
+    import flashinfer
+
+    wrapper, plan = decode_wrapper(load)
+    plan()
+    return functools.partial(flashinfer.fast_decode_plan, wrapper, *plan.args, **plan.keywords)
+
+
 def _prefill_wrapper(load, family):
     import flashinfer
 

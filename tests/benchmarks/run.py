@@ -13,18 +13,23 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # it is run as a script, from anywhere
 
-from tests.benchmarks import kernels, models, shapes
+from tests.benchmarks import host, kernels, models, shapes
 
-CASES = kernels.CASES | models.CASES
+TOPICS = {"step": host.CASES, "kernel": kernels.CASES, "model": models.CASES}
+CASES = {name: case for cases in TOPICS.values() for name, case in cases.items()}
 FIGURES = {
-    "host-by-requests": lambda: {count: kernels.host_step_us(count) for count in (1, 64, 1024)},
     "shapes": shapes.other_shapes,
     "capture": models.capture_costs,
 }
 
 
-def select(patterns, names):
-    return [name for name in names if any(fnmatch.fnmatch(name, each) for each in patterns)]
+def select(patterns):
+    return [
+        name
+        for topic, cases in TOPICS.items()
+        for name in cases
+        if any(each == topic or fnmatch.fnmatch(name, each) for each in patterns)
+    ]
 
 
 def attempt(name, measure):
@@ -45,16 +50,16 @@ def save(path, results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["*"], help="names or patterns; all by default")
+    parser.add_argument("cases", nargs="*", default=["*"], help="names, patterns or topics")
     parser.add_argument("--json", type=Path, help="write the cases' times here")
     parser.add_argument("--figures", type=Path, help="also measure what has no peer, and write it")
     args = parser.parse_args()
-    if unknown := [pattern for pattern in args.cases if not select([pattern], CASES)]:
+    if unknown := [pattern for pattern in args.cases if not select([pattern])]:
         parser.error(f"no case matches {unknown}; the cases are {', '.join(CASES)}")
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a CUDA GPU")
 
-    rows, names = [], select(args.cases, CASES)
+    rows, names = [], select(args.cases)
     for name in names:
         if row := attempt(name, CASES[name]):
             rows.append({"case": name, **row})

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnreg import AttentionSpec, Config, resolve
-from attnreg._metadata.batch import Lengths
+from attnreg._metadata.lengths import check_lengths
 from attnreg.hf._drafts import draft
 from attnreg.hf._job import Job
 from attnreg.hf._scheduler import Scheduler
@@ -31,11 +31,14 @@ def continuation(prompt, new, end_tokens):
 
 
 def step(batch, token_ids, cache, config):
-    lengths, table = Lengths.of(batch, config), batch.page_table
-    requests = np.arange(len(table)).repeat(lengths.query)
-    page, offset = np.divmod(lengths.positions, config.page_size)
+    check_lengths(batch.query_lens, batch.computed_lens, config)
+    table = batch.page_table
+    requests = np.arange(len(table)).repeat(batch.query_lens)
+    spans = zip(batch.computed_lens, batch.query_lens, strict=True)
+    positions = np.concatenate([np.arange(start, start + count) for start, count in spans])
+    page, offset = np.divmod(positions, config.page_size)
     cache[table[requests, page], offset] = token_ids
-    contexts = zip(requests, lengths.positions, strict=True)
+    contexts = zip(requests, positions, strict=True)
     return np.array([next_token(cache[table[r]].ravel()[: p + 1]) for r, p in contexts])
 
 

@@ -15,8 +15,8 @@ def compile_kernels(spec, device, **options):
     """Every kernel that a runner's start-up builds on the named device. None is run."""
     kernels = {}
 
-    def compile_only(kernel, programs, *args, OVERLAP, **meta):
-        compiled = kernel.warmup(*args, grid=(programs,), OVERLAP=capability >= 90, **meta)
+    def compile_only(kernel, grid, *args, OVERLAP, **meta):
+        compiled = kernel.warmup(*args, grid=grid, OVERLAP=capability >= 90, **meta)
         kernels[compiled.hash] = compiled
 
     capability = Device.named(device).capability
@@ -27,7 +27,7 @@ def compile_kernels(spec, device, **options):
     )
     with (
         mock.patch.object(type(triton.runtime.driver), "active", driver),
-        mock.patch.object(launch, "_interpret", compile_only),
+        mock.patch.object(launch, "interpret", compile_only),
     ):
         options = {"dtype": "bfloat16", "page_size": 16, "mode": "NONE", **options}
         runner = {"driver": RecordedDriver()}

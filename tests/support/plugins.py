@@ -10,8 +10,8 @@ from attnreg_plugins import state, triton
 
 ATTENTION_KINDS = ("full", "sliding", "chunked", "mla")
 _NO_INTERPRETER = triton.attnreg_unavailable(Config(device="cpu", dtype="float32")) or ""
-_IF_INTERPRETED = pytest.mark.skipif(bool(_NO_INTERPRETER), reason=_NO_INTERPRETER)
-CPU_BACKENDS = ["reference", pytest.param("triton", marks=_IF_INTERPRETED)]
+IF_INTERPRETED = pytest.mark.skipif(bool(_NO_INTERPRETER), reason=_NO_INTERPRETER)
+CPU_BACKENDS = ["reference", pytest.param("triton", marks=IF_INTERPRETED)]
 
 
 def make_plugin(name, report=None, *, build=ReferenceBackend, unavailable=None, **info):

@@ -135,6 +135,8 @@ class Engine:
         )
         self.free_pages = random.Random(0).sample(range(self.num_pages), self.num_pages)
         self.free_slots = list(range(config.max_seqs))
+        width = self.num_pages // config.max_seqs
+        self.table = torch.full((config.max_seqs, width), -1, dtype=torch.int32, device=self.device)
         self.history, self.pages, self.slots = {}, {}, {}
         self.generator = torch.Generator().manual_seed(1)
 
@@ -157,7 +159,9 @@ class Engine:
             while len(self.pages[name]) * self.plan.page_size < len(self.history[name]):
                 self.pages[name].append(self.free_pages.pop())
         pages = [list(self.pages[name]) for name in work]
-        if table != "lists":
+        if table == "rows":
+            pages, batch["rows"] = self._resident_table(work), [self.slots[name] for name in work]
+        elif table != "lists":
             width = max(map(len, pages), default=0)
             pages = np.array([row + [-1] * (width - len(row)) for row in pages], np.int32)
             pages = torch.from_numpy(pages).to(self.device) if table == "tensor" else pages
@@ -166,6 +170,13 @@ class Engine:
         x = x.to(self.device, non_blocking=True)
         histories = [(self.history[name], count) for name, count in work.items()]
         return Batch(list(work.values()), computed, pages, slots, **batch), x, histories
+
+    def _resident_table(self, work):
+        """One table on the device with a row for each slot, updated in stream order."""
+        for name in work:
+            row = torch.tensor(self.pages[name], dtype=torch.int32)
+            self.table[self.slots[name], : len(row)].copy_(row, non_blocking=True)
+        return self.table
 
     def expect(self, out, histories):
         expected = [self.model.oracle(x.to(self.device))[-count:] for x, count in histories]

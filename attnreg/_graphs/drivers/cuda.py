@@ -62,7 +62,8 @@ class CudaDriver(StreamDriver):
             "data": (storage.data_ptr(), False),
             "version": 2,
         }
-        raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+        memory = SimpleNamespace(__cuda_array_interface__=interface)
+        raw = torch.as_tensor(memory, device=tensor.device)  # not the default, which would copy
         return tensor.new_empty(0).set_(
             raw.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
         )
@@ -74,6 +75,10 @@ class CudaDriver(StreamDriver):
             return tensor.clone()
         finally:
             self._leave_pool()
+
+    def pool_bytes(self) -> int:
+        segments = torch.cuda.memory_snapshot() if self._pool else ()
+        return sum(s["total_size"] for s in segments if s["segment_pool_id"] == tuple(self._pool))
 
     def close(self) -> None:
         self._release_pool()

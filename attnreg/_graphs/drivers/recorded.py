@@ -27,6 +27,7 @@ class RecordedDriver(Driver):
         self.device = torch.device("cpu")
         self._recorder = _Recorder()
         self._watching = contextlib.ExitStack()
+        self._pool_bytes = 0
 
     def begin(self) -> None:
         self._watching.enter_context(watch(self._recorder))
@@ -34,7 +35,16 @@ class RecordedDriver(Driver):
     def end(self, *, run: bool = False) -> Graph:
         self._watching.close()
         recorder, self._recorder = self._recorder, _Recorder()
-        return recorder.finish()
+        graph = recorder.finish()
+        self._pool_bytes = max(self._pool_bytes, recorder.peak_bytes())
+        return graph
+
+    def pool_bytes(self) -> int:
+        """The most that any graph's replay allocates at once."""
+        return self._pool_bytes
+
+    def close(self) -> None:
+        self._pool_bytes = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +79,7 @@ class _Recorder(Watcher):
             weakref.WeakKeyDictionary()
         )
         self._last_use: list[int] = []
+        self._sizes: list[int] = []
 
     def call(self, function: Callable[..., R], args: Sequence[Any], kwargs: dict[str, Any]) -> R:
         if function is torch.ops.aten.lift_fresh.default:
@@ -85,6 +96,7 @@ class _Recorder(Watcher):
             if id(memory) not in inputs and memory not in self._blocks:
                 self._blocks[memory] = allocates[place] = len(self._last_use)
                 self._last_use.append(len(self._calls))
+                self._sizes.append(memory.nbytes())
         self._calls.append(_Call(function, arguments, allocates))
         return result
 
@@ -104,6 +116,14 @@ class _Recorder(Watcher):
             self._calls[index].frees.append(block)
         survivors = {block: memory for memory, block in self._blocks.items()}
         return RecordedGraph(self._calls, survivors)
+
+    def peak_bytes(self) -> int:
+        peak = held = 0
+        for call in self._calls:
+            held += sum(self._sizes[block] for block in call.allocates.values())
+            peak = max(peak, held)
+            held -= sum(self._sizes[block] for block in call.frees)
+        return peak
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,9 @@ class StreamDriver(Driver):
         if copied is not None:
             copied.record(self._last_stream)
 
+    def record(self, event: Any) -> None:
+        event.record(self._last_stream)
+
     def event(self) -> Event:
         event: Event = self._module.Event()
         return event

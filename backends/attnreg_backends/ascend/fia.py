@@ -13,6 +13,7 @@ from attnreg import (
     BackendContext,
     CaptureError,
     ConfigError,
+    HostLengths,
     Step,
     StepError,
 )
@@ -94,9 +95,10 @@ class FiaBackend(AttentionBackend[Metadata]):
             if not shape.captured:
                 raise CaptureError("a graph would freeze the lengths of this eager step")
             metadata.tasks.clear()  # those of any graph that this one replaces
-        is_real = torch.arange(shape.tokens, device=device.slots.device) < device.counts[1:]
-        metadata.table = self._table(step)
-        metadata.slots = device.slots.masked_fill(~is_real, -1)
+        is_real = torch.arange(shape.tokens, device=device.counts.device) < device.counts[1:]
+        width = -(-shape.max_seq_len // self.context.page_size)
+        metadata.table = step.dense_page_table(width, from_window=True)
+        metadata.slots = step.slot_mapping.masked_fill(~is_real, -1)
         metadata.is_real = is_real.view(-1, 1, 1)
 
     def write(self, metadata: Metadata, step: Step, call: AttentionCall) -> None:
@@ -127,8 +129,8 @@ class FiaBackend(AttentionBackend[Metadata]):
             )
         torch.where(metadata.is_real, output, self._zero, out=call.out)
 
-    def _pages_behind(self, lengths: Any) -> Any:
-        """Each request's pages that lie wholly before its window, on the host or the device.
+    def _pages_behind(self, lengths: HostLengths) -> Any:
+        """Each request's pages that lie wholly before its window.
 
         The engine may have freed them, and FIA reads in tiles that are wider than a page. So
         they are left out, which changes nothing else: the mask is aligned to the end.
@@ -136,16 +138,6 @@ class FiaBackend(AttentionBackend[Metadata]):
         starts = lengths.query_starts
         first_query = lengths.seq_lens - (starts[1:] - starts[:-1])
         return (first_query + 1 - self.spec.window).clip(0) // self.context.page_size
-
-    def _table(self, step: Step) -> torch.Tensor:
-        width = -(-step.shape.max_seq_len // self.context.page_size)
-        table = step.device.page_table(width)
-        if not self.spec.window:
-            return table
-        columns = (
-            torch.arange(width, device=table.device) + self._pages_behind(step.device)[:, None]
-        )
-        return table.gather(1, columns.clamp(max=width - 1))
 
     def _capture_task(
         self, metadata: Metadata, query: torch.Tensor, arguments: dict[str, Any]

@@ -1,11 +1,11 @@
 """What the backends on FlashInfer's kernels share."""
 
 import importlib
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
-from attnreg import AttentionBackend, AttentionCall, BackendContext, ConfigError, Step
+from attnreg import AttentionBackend, AttentionCall, BackendContext, ConfigError, KVCache, Step
 
 Metadata = TypeVar("Metadata")
 
@@ -20,9 +20,12 @@ class LibraryBackend(AttentionBackend[Metadata]):
         library: The `flashinfer` module.
         window_left: The earlier tokens that a query sees, or -1 for all.
         stride_unit: The bytes that the cache's strides must be multiples of.
+        takes_tensor_scale: Whether its kernels read the keys' scale from the device. Some of
+            those round the query to fp8, where a query that had been scaled down would vanish.
     """
 
     stride_unit = ALIGNMENT
+    takes_tensor_scale = False
 
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
@@ -31,6 +34,21 @@ class LibraryBackend(AttentionBackend[Metadata]):
         self.dtype: torch.dtype = getattr(torch, context.config.dtype)
         self.kv_dtype: torch.dtype = getattr(torch, context.config.kv_dtype)
         self.window_left = (self.spec.window or 0) - 1
+
+    def forward(self, metadata: Metadata, step: Step, call: AttentionCall) -> None:
+        self.write(metadata, step, call)
+        cache = call.cache
+        if not isinstance(cache.key_scale, torch.Tensor):
+            self.attend(metadata, step, call)
+            return
+        # The kernels take no scale for each head, so the query and the output carry them.
+        common = cache.key_scale.max() if self.takes_tensor_scale else 1.0
+        query = call.query.unflatten(1, (self.spec.cache_heads, -1))
+        query = (query * (cache.key_scale / common)[:, None, None]).to(self.dtype).flatten(1, 2)
+        unscaled = KVCache(cache.keys, cache.values, common)
+        self.attend(metadata, step, call._replace(query=query, cache=unscaled))
+        value_scale = cast(torch.Tensor, cache.value_scale)[:, None, None]
+        call.out.unflatten(1, (self.spec.cache_heads, -1)).mul_(value_scale)
 
     def write(self, metadata: Metadata, step: Step, call: AttentionCall) -> None:
         keys, values = call.cache.keys, call.cache.values

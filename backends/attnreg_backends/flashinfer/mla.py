@@ -7,8 +7,8 @@ import torch
 
 from attnreg import AttentionCall, BackendContext, Step
 from attnreg_backends.flashinfer.base import LibraryBackend, aligned
+from attnreg_backends.flashinfer.sizes import MLA_SCHEDULE_BYTES
 
-SCHEDULE_BYTES = 2**20
 CAUSAL_MASK = 1
 
 
@@ -36,9 +36,9 @@ class MlaBackend(LibraryBackend[Launch]):
             family, self.dtype, self.kv_dtype, self.dtype, torch.int32, *self._widths, False
         )
         # Each step is planned just before it runs, so all graphs can share one schedule.
-        self._schedule = torch.empty(SCHEDULE_BYTES, dtype=torch.uint8, device=self.device)
+        self._schedule = torch.empty(MLA_SCHEDULE_BYTES, dtype=torch.uint8, device=self.device)
         # The planner copies this to fresh pinned memory before it returns, so there is no race.
-        self._host_schedule = context.driver.host_buffer(SCHEDULE_BYTES)
+        self._host_schedule = context.driver.host_buffer(MLA_SCHEDULE_BYTES)
 
     def allocate(self, step: Step) -> Launch:
         return Launch()

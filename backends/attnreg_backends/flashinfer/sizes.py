@@ -5,8 +5,27 @@ from attnreg import AttentionSpec, Config, GraphMode
 TILE = 128
 """Query rows in the largest tile: for FA2 pairs of token and grouped head, for FA3 tokens."""
 
+MLA_SCHEDULE_BYTES = 2**20
 MLA_WORK_ITEMS = 16384
 """The length of the MLA planner's lists, which it fills without a check."""
+
+TABLE_TOKENS = 128
+"""Some TRTLLM kernels read a row of the page table this many tokens at a time."""
+
+
+def dense_table_width(tokens: int, page_size: int) -> int:
+    return -(-tokens // TABLE_TOKENS) * TABLE_TOKENS // page_size
+
+
+def dense_table_entries(config: Config, page_size: int) -> int:
+    """The size of the TRTLLM kernels' page table."""
+    return config.max_seqs * dense_table_width(max(config.max_seq_len, config.query_len), page_size)
+
+
+def dense_table_bytes(config: Config, kernel_pages: tuple[int, ...]) -> int:
+    """That table in the smallest pages that a plan may give the kernel."""
+    fitting = [size for size in kernel_pages if config.page_size and config.page_size % size == 0]
+    return 4 * dense_table_entries(config, max(fitting, default=min(kernel_pages)))
 
 
 def splits_kv(config: Config, spec: AttentionSpec, tokens: int) -> bool:

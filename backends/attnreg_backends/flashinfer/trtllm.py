@@ -7,9 +7,7 @@ import torch
 
 from attnreg import AttentionCall, BackendContext, Step
 from attnreg_backends.flashinfer.base import LibraryBackend, aligned
-
-# Some of the kernels read a row of the page table this many tokens at a time.
-TABLE_TOKENS = 128
+from attnreg_backends.flashinfer.sizes import dense_table_entries, dense_table_width
 
 
 class _TableBackend(LibraryBackend[None]):
@@ -19,33 +17,28 @@ class _TableBackend(LibraryBackend[None]):
     `max_seq_len` at capture would pick a kernel that cuts contexts short or drops the window.
     """
 
+    takes_tensor_scale = True
+
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
-        config = context.config
-        entries = config.max_seqs * self._width(max(config.max_seq_len, config.query_len))
+        entries = dense_table_entries(context.config, context.page_size)
         # One for all graphs, which each fill it before they read it.
         self._tables = torch.empty(entries, dtype=torch.int32, device=self.device)
 
     def derive(self, metadata: None, step: Step) -> None:
-        device, width = step.device, self._width(step.shape.max_seq_len)
-        table = device.page_table(width)
-        if self.spec.window:
-            # The kernels load whole tiles, and weigh by zero the pages that have left the window.
-            # A table may still list one whose memory has been reused, so send them to one in use.
-            first_seen = device.seq_lens - device.query_starts.diff() - self.window_left
-            first_page = first_seen[:, None] // self.context.page_size
-            table = table.gather(1, torch.arange(width, device=self.device).maximum(first_page))
+        # The kernels load whole tiles, and weigh by zero the pages that a request does not see.
+        table = step.dense_page_table(
+            dense_table_width(step.shape.max_seq_len, self.context.page_size)
+        )
         self._table = self._tables[: table.numel()].view_as(table).copy_(table)
 
-    def _width(self, tokens: int) -> int:
-        return -(-tokens // TABLE_TOKENS) * TABLE_TOKENS // self.context.page_size
-
     def _arguments(self, step: Step, call: AttentionCall) -> dict[str, Any]:
+        scale = self.spec.softmax_scale * call.cache.key_scale
         return {
             "workspace_buffer": self.context.workspace,
             "block_tables": self._table,
             "seq_lens": step.device.seq_lens,
-            "bmm1_scale": float(self.spec.softmax_scale * call.cache.key_scale),
+            "bmm1_scale": scale.view(1) if isinstance(scale, torch.Tensor) else float(scale),
             "bmm2_scale": float(call.cache.value_scale),
         }
 

@@ -7,19 +7,21 @@ import triton.language as tl
 
 from attnreg_backends.triton.launch import await_inputs
 from attnreg_backends.triton.schedule import FIELDS, first_visible
-from attnreg_backends.triton.write import load_rows, store_rows
+from attnreg_backends.triton.write import head_scale, load_rows, store_rows
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 # Stands for the logarithm of zero. Being finite, it keeps a row that sees no key free of NaN.
 NOTHING = tl.constexpr(-1e30)
+SHARED_TOKENS = tl.constexpr(8)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["page_table"])
 def attend(
     table,
     items,
-    pages,
-    slots,
+    page_table,
+    table_stride,
+    writes,
     queries,
     new,
     cache,
@@ -37,7 +39,7 @@ def attend(
     index, kv_head = tl.program_id(0) // L.kv_heads, tl.program_id(0) % L.kv_heads
     item = items + index * FIELDS
     first_token, query_len, seq_len = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    first_page, first_row = tl.load(item + 3), tl.load(item + 4)
+    request, first_row = tl.load(item + 3), tl.load(item + 4)
     low, high, part = tl.load(item + 5), tl.load(item + 6), tl.load(item + 7)
     if index >= tl.load(table):
         return
@@ -52,11 +54,20 @@ def attend(
     q = load_rows(query, is_row, L.dim, L.dim_block)
     q_rope = load_rows(query + L.dim, is_row, L.rope, L.rope_block) if L.rope else q
 
-    if NEW_TOKENS and high > context:
-        fresh = tl.arange(0, NEW_TOKENS)
-        wanted = (context + fresh >= low) & (context + fresh < high)
-        store_rows(new, cache, slots, first_token + fresh, kv_head + 0 * fresh, wanted, L)
-        tl.debug_barrier()
+    if NEW_TOKENS:
+        slots, shares_pages, counts = writes
+        if tl.load(shares_pages + request) != 0:
+            # It reads what another request writes. Storing the same values twice does no harm.
+            tokens = tl.load(counts + 1)
+            for start in range(0, tokens, SHARED_TOKENS):
+                any_new = start + tl.arange(0, SHARED_TOKENS)
+                store_rows(new, cache, slots, any_new, kv_head + 0 * any_new, any_new < tokens, L)
+            tl.debug_barrier()
+        elif high > context:
+            fresh = tl.arange(0, NEW_TOKENS)
+            wanted = (context + fresh >= low) & (context + fresh < high)
+            store_rows(new, cache, slots, first_token + fresh, kv_head + 0 * fresh, wanted, L)
+            tl.debug_barrier()
 
     # The running maximum and total of a streaming softmax, in base 2.
     top, total = tl.full((T.rows,), NOTHING, tl.float32), tl.full((T.rows,), 0, tl.float32)
@@ -68,7 +79,8 @@ def attend(
     keys, values, key_scale, value_scale = cache
     keys += kv_head.to(tl.int64) * L.key_head_stride
     values += kv_head.to(tl.int64) * L.value_head_stride
-    tile = (q, q_rope, position, scale * key_scale, keys, values, pages + first_page)
+    pages = page_table + request.to(tl.int64) * table_stride
+    tile = (q, q_rope, position, scale * head_scale(key_scale, kv_head), keys, values, pages)
     if T.rows >= 64:
         # Tall tiles are bound by arithmetic, so blocks that every row sees skip the mask.
         earliest = context + first_row // L.group
@@ -82,7 +94,7 @@ def attend(
         low = edge
     weighted, top, total = _accumulate(state, tile, low, high, L, T, True)
 
-    _finish(item, weighted, top, total, value_scale, out, partials, L, T)
+    _finish(item, weighted, top, total, head_scale(value_scale, kv_head), out, partials, L, T)
 
 
 @triton.jit

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 
 from attnreg import AttentionBackend, AttentionCall, BackendContext, Step, StepShape
@@ -11,7 +10,14 @@ from attnreg_backends.triton.launch import launch
 from attnreg_backends.triton.layer import Layer, layer_of
 from attnreg_backends.triton.merge import merge
 from attnreg_backends.triton.schedule import WorkList
-from attnreg_backends.triton.tiling import STAGES, Tiling, ceil_power_of_2, tilings
+from attnreg_backends.triton.tiling import (
+    STAGES,
+    Tiling,
+    ceil_power_of_2,
+    query_lengths,
+    tilings,
+    work_list_rows,
+)
 from attnreg_backends.triton.write import kv_arguments, write_kv
 
 
@@ -23,13 +29,10 @@ class TritonBackend(AttentionBackend[Sequence[WorkList]]):
     def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
         config, spec, device = context.config, self.spec, context.driver.device
-        tiles, tokens = tilings(config, spec), config.step_tokens
-        largest = StepShape(tokens, config.max_seqs + 1, False, tokens, 2**30, captured=True)
-        boundary = max(config.query_len, tiles.short.rows * spec.cache_heads // spec.num_heads) + 1
-        short, long = range(1, boundary), range(boundary, 2**30)
+        tiles = tilings(config, spec)
         self._decode, self._crowded, self._short, self._long, self._longest = lists = [
-            WorkList(tiling, lengths, spec, largest, device)
-            for tiling, lengths in zip(tiles, (short, short, short, long, long), strict=True)
+            WorkList(tiling, lengths, spec, work_list_rows(tiling, config, spec), device)
+            for tiling, lengths in zip(tiles, query_lengths(config, spec), strict=True)
         ]
         self._partials = {work: self._scratch(work.tiling) for work in lists}
         # With fewer than three waves of the tallest tiles, the last one leaves too much idle.
@@ -48,8 +51,11 @@ class TritonBackend(AttentionBackend[Sequence[WorkList]]):
         if step.shape.decode:
             return self.allocate(step)
         long, short = self.allocate(step)
-        is_long = np.diff(step.host.query_starts) >= long.lengths[0]
-        return (long,) * bool(is_long.any()) + (short,) * (not is_long.all())
+        has_long, has_short = (
+            step.shape.max_query_len in long.lengths,
+            step.min_query_len in short.lengths,
+        )
+        return (long,) * has_long + (short,) * has_short
 
     def derive(self, metadata: Sequence[WorkList], step: Step) -> None:
         for work in metadata:
@@ -83,8 +89,9 @@ class TritonBackend(AttentionBackend[Sequence[WorkList]]):
             max(1, work.max_items(step.shape)) * layer.kv_heads,
             work.table,
             work.items,
-            step.device.pages,
-            step.device.slots,
+            step.page_table,
+            step.page_table.stride(0),
+            (step.slot_mapping, step.shares_pages, step.device.counts),
             (call.query, *call.query.stride()[:2]),
             *kv_arguments(call),
             call.sinks,

@@ -18,7 +18,7 @@ from attnreg import opaque
 def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **options: Any) -> None:
     """Run a kernel whose last parameter is `OVERLAP`, on the device of its first argument."""
     if first.is_cpu:
-        opaque(_interpret, kernel, programs, first, *args, OVERLAP=False, **options)
+        opaque(interpret, kernel, (programs,), first, *args, OVERLAP=False, **options)
     else:
         overlap = _can_overlap(first.get_device())
         kernel[(programs,)](first, *args, OVERLAP=overlap, launch_pdl=overlap, **options)
@@ -37,10 +37,10 @@ def _can_overlap(device: int) -> bool:
     return torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-def _interpret(kernel: Any, programs: int, *args: Any, **options: Any) -> None:
+def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     # The interpreter computes masked lanes too, and numpy would warn about them.
     with _interpreting(), np.errstate(all="ignore"):
-        interpreter.InterpretedFunction(kernel.fn)[(programs,)](*args, **options)
+        interpreter.InterpretedFunction(kernel.fn)[grid](*args, **options)
 
 
 @contextlib.contextmanager

@@ -8,11 +8,11 @@ import triton.language as tl
 
 from attnreg import AttentionSpec, Step, StepShape
 from attnreg_backends.triton.launch import await_inputs, launch
-from attnreg_backends.triton.tiling import Tiling
+from attnreg_backends.triton.tiling import ITEM_FIELDS, Tiling
 
 # A work list is a table of rows of this many int32s. Row 0 holds the number of items and the
 # number of split tiles. A row for each possible split tile follows, and then the items.
-FIELDS = tl.constexpr(8)
+FIELDS = tl.constexpr(ITEM_FIELDS)
 _BLOCK = 256
 
 
@@ -39,12 +39,11 @@ class WorkList:
         tiling: Tiling,
         lengths: range,
         spec: AttentionSpec,
-        largest: StepShape,
+        rows: int,
         device: torch.device,
     ) -> None:
         self.tiling, self.lengths, self._spec = tiling, lengths, spec
         self._group = spec.num_heads // spec.cache_heads
-        rows = 1 + tiling.target + self.max_items(largest)
         self.table = torch.zeros((rows, FIELDS.value), dtype=torch.int32, device=device)
         self.items = self.table[1 + tiling.target :]
 
@@ -70,7 +69,6 @@ class WorkList:
             self.table,
             self.items,
             (device.query_starts, device.seq_lens),
-            device.page_starts,
             step.shape.requests,
             Rule(self.lengths[0], self.lengths[-1], self._group, spec.window or 0, spec.chunked),
             tiling,
@@ -83,7 +81,6 @@ def _schedule(
     table,
     items,
     lengths,
-    page_starts,
     requests,
     R: tl.constexpr,
     T: tl.constexpr,
@@ -125,7 +122,8 @@ def _schedule(
     query_starts, seq_lens = lengths
     first_token = tl.load(query_starts + request)
     query_len = tl.load(query_starts + request + 1) - first_token
-    seq_len, first_page = tl.load(seq_lens + request), tl.load(page_starts + request)
+    seq_len = tl.load(seq_lens + request)
+    table_row = tl.where(seq_len > 0, request, 0)  # padding may have none, and reads no key
     for start in range(0, own_tiles * own_parts, BLOCK):
         index = start + tl.arange(0, BLOCK)
         wanted = index < own_tiles * own_parts
@@ -134,7 +132,7 @@ def _schedule(
         part = index % own_parts
         low, high = _key_range(first_row, query_len, seq_len, part, own_parts, R, T)
         rank = tl.where(own_parts > 1, part, -1)
-        item = (first_token, query_len, seq_len, first_page, first_row, low, high, rank)
+        item = (first_token, query_len, seq_len, table_row, first_row, low, high, rank)
         _store_row(items + (first + index) * FIELDS, item, wanted)
         tile = (first_token, query_len, first_row, first + index, own_parts)
         row = 1 + split_before + index // own_parts

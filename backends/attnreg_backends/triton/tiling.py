@@ -7,6 +7,8 @@ from attnreg import AttentionSpec, Config
 
 LEAST_DOT = 16
 """The smallest side of a matrix product in Triton."""
+ITEM_FIELDS = 8
+"""The int32s in a row of a work list."""
 STAGES = 3
 """The depth of the inner loop's pipeline."""
 
@@ -81,6 +83,25 @@ def tilings(config: Config, spec: AttentionSpec) -> Tilings:
 def workspace_bytes(config: Config, spec: AttentionSpec) -> int:
     """The tilings run in turn, so they share their scratch memory."""
     return 4 * max(tiling.partial_floats(spec) for tiling in tilings(config, spec))
+
+
+def query_lengths(config: Config, spec: AttentionSpec) -> tuple[range, ...]:
+    """For each of the `Tilings`, the query lengths of the requests that it takes."""
+    tile_tokens = tilings(config, spec).short.rows * spec.cache_heads // spec.num_heads
+    boundary = max(config.query_len, tile_tokens) + 1
+    return (range(1, boundary),) * 3 + (range(boundary, 2**30),) * 2
+
+
+def work_list_rows(tiling: Tiling, config: Config, spec: AttentionSpec) -> int:
+    """Room for a count, the split tiles, their parts, and the tiles of the largest step."""
+    rows = config.step_tokens * (spec.num_heads // spec.cache_heads)
+    return 1 + 2 * tiling.target + config.max_seqs + 1 + rows // tiling.rows
+
+
+def metadata_bytes(config: Config, spec: AttentionSpec) -> int:
+    return (
+        4 * ITEM_FIELDS * sum(work_list_rows(each, config, spec) for each in tilings(config, spec))
+    )
 
 
 def fits(config: Config, spec: AttentionSpec) -> bool:

@@ -1,5 +1,6 @@
 """The KV write."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -16,7 +17,7 @@ def write_kv(step: Step, call: AttentionCall, spec: AttentionSpec) -> None:
     rows = max(1, _ELEMENTS_PER_PROGRAM // layer.dim_block)
     programs = -(-step.shape.tokens * layer.kv_heads // rows)
     launch(
-        _write, programs, step.device.counts, step.device.slots, *kv_arguments(call), layer, rows
+        _write, programs, step.device.counts, step.slot_mapping, *kv_arguments(call), layer, rows
     )
 
 
@@ -25,8 +26,18 @@ def kv_arguments(call: AttentionCall) -> tuple[object, ...]:
     key, value, cache = call.key, call.value, call.cache
     return (
         (key, value, *key.stride()[:2], *value.stride()[:2]),
-        (cache.keys, cache.values, float(cache.key_scale), float(cache.value_scale)),
+        (cache.keys, cache.values, _scale(cache.key_scale), _scale(cache.value_scale)),
     )
+
+
+def _scale(scale: float | torch.Tensor) -> tuple[object, ...]:
+    """A number, or a tensor with its stride."""
+    return (scale, scale.stride(0)) if isinstance(scale, torch.Tensor) else (float(scale),)
+
+
+@triton.jit
+def head_scale(scale, head):
+    return tl.load(scale[0] + head * scale[1]) if len(scale) == 2 else scale[0]
 
 
 @triton.jit
@@ -45,6 +56,10 @@ def store_rows(new, cache, slots, token, head, wanted, L: tl.constexpr):
     slot = tl.load(slots + token, mask=wanted, other=0)
     page, offset = (slot // L.page_size).to(tl.int64), (slot % L.page_size).to(tl.int64)
     token, head = token.to(tl.int64), head.to(tl.int64)
+    key_scale, value_scale = (
+        head_scale(key_scale, head[:, None]),
+        head_scale(value_scale, head[:, None]),
+    )
 
     source = key + token * key_token_stride + head * key_head_stride
     target = keys + page * L.key_page_stride + offset * L.key_token_stride

@@ -9,7 +9,7 @@ def attnreg_backend() -> BackendInfo:
     return BackendInfo(
         name="example",
         summary="torch's scaled_dot_product_attention over gathered pages",
-        contract=1,
+        contract=2,
         kinds=("full", "sliding"),
         platforms=("cpu", "cuda"),
     )

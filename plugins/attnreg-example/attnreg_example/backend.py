@@ -21,7 +21,7 @@ class ExampleBackend(AttentionBackend[Metadata]):
         shape, page_size = step.shape, self.context.page_size
         requests, queries = shape.requests, shape.max_query_len
         width = -(-shape.max_seq_len // page_size)
-        empty = step.device.pages.new_empty
+        empty = step.page_table.new_empty
         return Metadata(
             rows=empty(requests, queries),
             pages=empty(requests, width),
@@ -34,7 +34,7 @@ class ExampleBackend(AttentionBackend[Metadata]):
         _, queries, keys = metadata.visible.shape
         rows = starts[:-1, None] + torch.arange(queries, device=starts.device)
         metadata.rows.copy_(rows.minimum(starts[1:, None] - 1))  # short queries repeat their last
-        metadata.pages.copy_(step.device.page_table(metadata.pages.shape[1]))
+        metadata.pages.copy_(step.dense_page_table(metadata.pages.shape[1]))
 
         age = step.device.positions[metadata.rows, None] - torch.arange(keys, device=starts.device)
         metadata.visible.copy_((age >= 0) & (age < (self.spec.window or keys)))

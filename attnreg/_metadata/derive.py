@@ -1,0 +1,245 @@
+"""Deriving a step's metadata on the device, in plain torch. `fused` does the same in two kernels.
+
+Nothing here reads a value back, so it runs on any device without a wait.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from attnreg._contract.driver import Driver
+from attnreg._contract.step import visible_columns
+from attnreg._metadata.batch import CheckedBatch
+from attnreg._metadata.buffers import MetadataBuffers
+from attnreg._metadata.faults import GROUP_SHIFT, KIND_SHIFT, REQUEST_SHIFT, Fault, FaultLog
+from attnreg._metadata.layout import ABSENT, GroupLayout, pool_mates
+from attnreg._metadata.padding import PaddedShape
+from attnreg._metadata.upload import Pinned
+
+
+class DeviceTable(NamedTuple):
+    """A group's page table, where the device can read it.
+
+    Attributes:
+        rows: Each request's row of `ids`: a part of the `Message`, or `None` for rows in order.
+        is_checked: Whether the host has already looked for pages that are listed twice.
+    """
+
+    ids: torch.Tensor
+    rows: torch.Tensor | None
+    is_checked: bool
+
+
+class TorchDerivation:
+    """Copies a step's message to the device, and fills the buffers from it."""
+
+    def __init__(
+        self,
+        buffers: MetadataBuffers,
+        layouts: Sequence[Sequence[GroupLayout]],
+        page_size: int,
+        ring: Sequence[Pinned],
+        faults: FaultLog,
+        driver: Driver,
+    ) -> None:
+        self._buffers, self._layouts, self._page_size = buffers, layouts, page_size
+        self._ring, self._faults, self._driver = ring, faults, driver
+
+    def __call__(
+        self,
+        turn: int,
+        batch: CheckedBatch,
+        padded: PaddedShape,
+        tables: Sequence[DeviceTable | None],
+    ) -> None:
+        """Queue the work for the message in buffer `turn` of the ring."""
+        with self._driver.on_device(), torch.inference_mode():
+            self._driver.upload(self._buffers.received, self._ring[turn].memory, None)
+            layouts = self._layouts[padded.step.decode]
+            step = _Step(self._buffers, layouts, self._page_size, batch, padded)
+            for group, layout in enumerate(layouts):
+                step.pad(group, layout)
+            tables_read = [step.place(group, table) for group, table in enumerate(tables)]
+            for group, (table, pages) in enumerate(zip(tables, tables_read, strict=True)):
+                if table and pages is not None and not table.is_checked:
+                    step.find_conflicts(group, pages)
+            self._faults.words[turn].copy_(step.fault, non_blocking=True)
+
+
+class _Step:
+    """Derives what all groups share when it is made, and then each group's part.
+
+    Attributes:
+        fault: The word of the worst fault so far, or 0.
+    """
+
+    def __init__(
+        self,
+        out: MetadataBuffers,
+        layouts: Sequence[GroupLayout],
+        page_size: int,
+        batch: CheckedBatch,
+        padded: PaddedShape,
+    ) -> None:
+        self._out, self._layouts, self._page_size = out, layouts, page_size
+        self._batch, self._shape = batch, padded.step
+        shape, requests, tokens = padded.step, batch.requests, batch.tokens
+        self.fault = torch.zeros((), dtype=torch.int64, device=out.counts.device)
+
+        starts = out.query_starts[: shape.requests + 1]
+        starts[: requests + 1] = out.message.query_starts[: requests + 1]
+        if shape.decode:
+            starts.copy_(self._range(len(starts)) * shape.max_query_len)
+        else:
+            starts[requests + 1 :] = shape.tokens
+        query_lens = starts.diff()
+        self._seq_lens = seq_lens = self._real_lengths(query_lens[:requests])
+        self._computed = seq_lens - query_lens[:requests]
+        out.seq_lens[:, :requests] = seq_lens
+        out.seq_lens[0, requests : shape.requests] = 0
+        out.seq_lens[1, requests : shape.requests] = query_lens[requests:]
+        out.counts[:1], out.counts[1:] = requests, tokens
+        out.last_tokens[:requests] = starts[1 : requests + 1] - 1
+        out.last_tokens[requests : padded.requests] = 0
+
+        token = self._range(tokens)
+        self._owners = torch.searchsorted(starts[1 : requests + 1].long(), token, right=True)
+        self._positions = token + (self._computed - starts[:requests])[self._owners]
+        out.positions[:tokens] = self._positions
+        out.positions[tokens : padded.tokens] = 0
+
+    def _real_lengths(self, query_lens: torch.Tensor) -> torch.Tensor:
+        """The host's lengths, or where those are only bounds, the device's."""
+        bounds = self._out.message.seq_lens[: len(query_lens)].long()
+        if self._batch.device_seq_lens is None:
+            return bounds
+        given = self._batch.device_seq_lens[: len(query_lens)]
+        is_exact = self._layouts[0].needs_host_lengths
+        lengths = bounds if is_exact else given.maximum(query_lens).minimum(bounds)
+        self._report(0, (lengths != given)[:, None] * Fault.BAD_LENGTH, self._range(1))
+        return lengths
+
+    def pad(self, group: int, layout: GroupLayout) -> None:
+        """Send padding to scratch memory, and say where each request's pages lie."""
+        out, shape, requests = self._out, self._shape, self._batch.requests
+        if not layout.width:
+            out.state_slots[group, requests : shape.requests] = layout.scratch
+            return
+        kernel_page = self._page_size // layout.split
+        counts = -(-out.seq_lens[int(layout.pads_queries), : shape.requests] // kernel_page)
+        ranges = out.page_ranges[group, : shape.requests]
+        ranges[:requests, 0], ranges[requests:, 0] = (
+            layout.first_seen(self._computed) // kernel_page,
+            0,
+        )
+        ranges[:, 1] = (counts - 1).clamp(min=0)
+        out.shares_pages[group, : shape.requests] = 0
+        out.slot_mapping[group, self._batch.tokens : shape.tokens] = (
+            layout.scratch * self._page_size
+        )
+        if layout.list_at != ABSENT:
+            out.page_starts[group, 1 : shape.requests + 1] = counts.cumsum(0)
+        if shape.requests > requests and layout.table_at != ABSENT:
+            width = -(-shape.max_query_len // kernel_page)
+            page = layout.scratch * layout.split
+            out.page_table(layout, shape.requests)[requests:, :width] = page
+            self._list(group, slice(requests, shape.requests), self._range(width), page)
+
+    def place(self, group: int, table: DeviceTable | None) -> torch.Tensor | None:
+        """Fill a group's page table and slot mapping. Returns the pages seen, -1 for the rest."""
+        out, batch, layout, page_size = (
+            self._out,
+            self._batch,
+            self._layouts[group],
+            self._page_size,
+        )
+        requests, tokens = batch.requests, batch.tokens
+        if table is None:
+            out.state_slots[group, :requests] = slots = out.message.state_slots[:requests]
+            out.written[group, :tokens] = slots[self._owners] * page_size
+            return None
+        columns = self._range(-(-batch.max_seq_len * layout.split // page_size))
+        sources = visible_columns(columns, out.page_ranges[group, :requests])
+        rows = self._range(requests) if table.rows is None else table.rows[:requests]
+        ids = table.ids[rows[:, None], sources // layout.split].long()
+        is_bad = (ids < 0) | (ids >= (layout.size if batch.on_scratch else layout.capacity))
+        self._report(group, is_bad * Fault.BAD_PAGE, sources // layout.split)
+        ids = ids.masked_fill(is_bad, layout.scratch)
+        if layout.table_at == ABSENT:
+            # The backend reads the engine's table, so keep it off a row that has a bad id.
+            out.seq_lens[0, :requests] *= ~is_bad.any(1)
+        else:
+            pages = (ids * layout.split + sources % layout.split).int()
+            out.page_table(layout, requests)[:, : len(columns)] = pages
+            self._list(group, slice(0, requests), columns, pages)
+
+        page = ids[self._owners, self._positions * layout.split // page_size]
+        slots = page * page_size + self._positions % page_size
+        is_stored = page != layout.scratch
+        if batch.slot_mapping is not None:
+            given = batch.slot_mapping[:tokens]
+            wrong = (is_stored & (given >= 0) & (given != slots))[:, None] * Fault.WRONG_SLOT
+            self._report(group, wrong, self._positions[:, None] // page_size, self._owners)
+            is_stored &= given == slots
+        out.slot_mapping[group, :tokens] = slots.where(is_stored, layout.scratch * page_size)
+        out.written[group, :tokens] = slots.where(is_stored, -1)
+        return ids.where((sources == columns) & (ids != layout.scratch), -1)
+
+    def _list(
+        self, group: int, requests: slice, columns: torch.Tensor, pages: torch.Tensor | int
+    ) -> None:
+        """Copy some requests' pages to the flat list. Spare columns go to its last entry."""
+        layout = self._layouts[group]
+        if layout.list_at != ABSENT:
+            starts, page_list = self._out.page_starts[group], self._out.page_list(layout, group)
+            places = starts[requests, None] + columns
+            page_list[places.where(places < starts[1:][requests, None], -1)] = pages
+
+    def find_conflicts(self, group: int, pages: torch.Tensor) -> None:
+        """Compare the pages that requests see with the slots that the step writes."""
+        out, layout, page_size = self._out, self._layouts[group], self._page_size
+        requests, tokens = pages.shape[0], self._batch.tokens
+        columns = self._range(pages.shape[1]) // layout.split
+        slots = out.written[group, :tokens].long()
+        written = slots // page_size
+
+        # Without a conflict, a page's writers are just the request's own tokens in that column.
+        owned = (self._owners * len(columns) + self._positions // page_size).where(slots >= 0, -1)
+        request = self._range(requests)[:, None]
+        own = _count(owned, request * len(columns) + columns)
+        is_seen = pages >= 0
+        in_row = _count(written * requests + self._owners, pages * requests + request) * is_seen
+        is_shared = _count(written, pages) * is_seen > in_row
+        out.shares_pages[group, :requests] = is_shared.any(1)
+
+        self._report(group, (in_row > own) * Fault.PAGE_TWICE, columns)
+        repeats = ((_count(slots, slots) > 1) & (slots >= 0))[:, None] * Fault.SAME_SLOT
+        self._report(group, repeats, self._positions[:, None] // page_size, self._owners)
+        if self._shape.decode and layout.needs_unshared_decodes:
+            self._report(group, is_shared * Fault.SHARED_PAGE, columns)
+        for mate in pool_mates(self._layouts, group):
+            taken = _count(out.written[mate, :tokens].long() // page_size, pages) * is_seen > 0
+            self._report(group, taken * Fault.OTHER_GROUP, columns)
+
+    def _report(
+        self,
+        group: int,
+        kinds: torch.Tensor,
+        columns: torch.Tensor,
+        requests: torch.Tensor | None = None,
+    ) -> None:
+        """`kinds` has a row for each of `requests`, by default all. Zero is no fault."""
+        if kinds.numel():
+            requests = self._range(len(kinds)) if requests is None else requests
+            place = (requests[:, None] << REQUEST_SHIFT) + columns + (group << GROUP_SHIFT)
+            self.fault = self.fault.maximum((((kinds << KIND_SHIFT) + place) * (kinds > 0)).max())
+
+    def _range(self, count: int) -> torch.Tensor:
+        return torch.arange(count, device=self.fault.device)
+
+
+def _count(values: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    """How often each of `wanted` is among `values`."""
+    ordered = values.sort().values
+    return torch.searchsorted(ordered, wanted, right=True) - torch.searchsorted(ordered, wanted)

@@ -1,0 +1,84 @@
+"""Faults that only the device can see, on their way to an error on the host."""
+
+import enum
+
+import torch
+
+from attnreg._contract.driver import Driver
+from attnreg._errors import StepError
+
+# A fault is one 64-bit word, which the device stores whole, so the host never reads half of one.
+KIND_SHIFT, GROUP_SHIFT, REQUEST_SHIFT = 57, 42, 24
+
+
+class Fault(enum.IntEnum):
+    """What is wrong with a request. Of several in one place, the highest is reported."""
+
+    SHARED_PAGE = 1
+    OTHER_GROUP = 2
+    PAGE_TWICE = 3
+    SAME_SLOT = 4
+    WRONG_SLOT = 5
+    BAD_PAGE = 6
+    BAD_LENGTH = 7
+
+
+_PLACE = "column {column} of its page_table row"
+_CAUSES = {
+    Fault.SHARED_PAGE: f"{_PLACE} has a page that another request writes, which this backend "
+    "cannot take in a decode; give that step's table on the host, and it runs as a mixed step",
+    Fault.OTHER_GROUP: f"{_PLACE} has a page that another group writes; groups that share memory "
+    "need page ids and state slots of their own",
+    Fault.PAGE_TWICE: f"{_PLACE} has a page that the row lists twice; has it too few pages?",
+    Fault.SAME_SLOT: f"{_PLACE} puts two new tokens in one slot",
+    Fault.WRONG_SLOT: f"slot_mapping does not agree with {_PLACE}",
+    Fault.BAD_PAGE: f"{_PLACE} has a page id out of range",
+    Fault.BAD_LENGTH: "its entry in seq_lens is below its query's length, past max_seq_len or the "
+    "page table, or at odds with host_seq_lens",
+}
+
+
+class FaultLog:
+    """A word of pinned memory for each step in flight, which the host reads without waiting.
+
+    Attributes:
+        words: Where the device reports.
+        steps: The number of the step that each word belongs to.
+        pending: Faults that have been found and not yet raised.
+    """
+
+    def __init__(self, size: int, driver: Driver) -> None:
+        self._driver, self._event = driver, driver.event()
+        self.words = driver.host_buffer(8 * size).view(torch.int64).zero_()
+        self.steps = [0] * size
+        self.pending: list[str] = []
+        self._array, self._clear = self.words.numpy(), bytes(8 * size)
+
+    def collect(self) -> None:
+        """Take in what the device has reported so far."""
+        if self._array.tobytes() == self._clear:
+            return
+        self.wait()  # or a step that is still running could report the same fault again
+        for step, word in sorted(zip(self.steps, self._array.tolist(), strict=True)):
+            if word:
+                self.pending.append(_describe(step, word))
+        self._array.fill(0)
+
+    def wait(self) -> None:
+        """Wait until the device has checked every step that was loaded."""
+        self._driver.record(self._event)
+        self._event.synchronize()
+
+    def raise_any(self) -> None:
+        self.collect()
+        if self.pending:
+            faults, self.pending = self.pending, []
+            raise StepError("\n".join(faults))
+
+
+def _describe(step: int, word: int) -> str:
+    kind, word = divmod(word, 1 << KIND_SHIFT)
+    group, word = divmod(word, 1 << GROUP_SHIFT)
+    request, column = divmod(word, 1 << REQUEST_SHIFT)
+    cause = _CAUSES[Fault(kind)].format(column=column)
+    return f"step {step} has no valid result: for request {request} in group {group}, {cause}"

@@ -1,0 +1,104 @@
+"""The parts of a plan: its KV groups, who serves each, and what lowered the mode."""
+
+from dataclasses import dataclass
+
+from attnreg._errors import PlanError
+from attnreg._specs.layers import Spec
+from attnreg._specs.modes import GraphMode, GraphSupport
+from attnreg._specs.report import Support
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A backend's name with its report."""
+
+    backend: str
+    support: Support
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """A backend that does not serve a group, with every reason."""
+
+    backend: str
+    reasons: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Who serves a group: one backend for decode steps and one, often the same, for the rest."""
+
+    decode: Offer
+    prefill: Offer
+
+    @property
+    def offers(self) -> tuple[Offer, ...]:
+        """The one or two distinct offers."""
+        return (self.decode,) if self.decode == self.prefill else (self.decode, self.prefill)
+
+    @property
+    def level(self) -> GraphSupport:
+        """The pair's graph support. The prefill backend matters only to `ALWAYS`."""
+        cap = max(self.prefill.support.level, GraphSupport.UNIFORM_BATCH)
+        return min(self.decode.support.level, cap)
+
+    @property
+    def limit(self) -> Offer:
+        """The offer that sets `level`."""
+        return self.decode if self.decode.support.level == self.level else self.prefill
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers with equal specs, and the backend that serves them.
+
+    Attributes:
+        index: The group's place in the plan.
+        spec: One rank's share of the layers' spec.
+        layers: Indices in the model.
+        choice: `None` only in the groups of a `NoBackendError`.
+        rejected: The other backends, each with why it was not chosen.
+    """
+
+    index: int
+    spec: Spec
+    layers: tuple[int, ...]
+    choice: Choice | None
+    rejected: tuple[Rejection, ...]
+
+    @property
+    def served_by(self) -> Choice:
+        """`choice`, which every group of a plan has."""
+        if self.choice is None:
+            raise PlanError(f"{self} has no backend")
+        return self.choice
+
+    @property
+    def backend(self) -> str:
+        """The name of the backend for decode steps."""
+        return self.served_by.decode.backend
+
+    def __str__(self) -> str:
+        return f"group {self.index} ({self.spec.kind})"
+
+
+@dataclass(frozen=True)
+class Downgrade:
+    """One cause of a mode lower than was asked for.
+
+    Attributes:
+        mode: The mode that this cause alone allows.
+        reason: What stands in the way.
+        remedy: What would lift it.
+        group: The index of the group at fault, if one is.
+        backend: Its backend.
+    """
+
+    mode: GraphMode
+    reason: str
+    remedy: str
+    group: int | None = None
+    backend: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.reason}. That allows {self.mode}. To lift it, {self.remedy}."

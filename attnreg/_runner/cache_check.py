@@ -1,0 +1,164 @@
+"""Holding an engine's cache against the plan."""
+
+from collections.abc import Sequence
+
+import torch
+
+from attnreg._contract.cache import Cache, KVCache, torch_dtype
+from attnreg._errors import ConfigError
+from attnreg._metadata.layout import GroupMemory
+from attnreg._registry.registry import Registry
+from attnreg._resolver.groups import Group
+from attnreg._resolver.plan import Plan
+from attnreg._specs.layers import AttentionSpec, StateSpec
+from attnreg._specs.report import CacheLayout
+from attnreg._specs.validate import check_count
+
+
+def check_cache(
+    cache: Cache, plan: Plan, registry: Registry, device: torch.device
+) -> list[GroupMemory]:
+    """Each group's pages or slots, of which the last are scratch memory."""
+    if not isinstance(cache, Cache):
+        raise ConfigError(f"cache must be an attnreg.Cache, not {type(cache).__name__}")
+    return [_check_group(cache, plan, group, registry, device) for group in plan.groups]
+
+
+def _check_group(
+    cache: Cache, plan: Plan, group: Group, registry: Registry, device: torch.device
+) -> GroupMemory:
+    is_state = isinstance(group.spec, StateSpec)
+    name, by_layer = ("cache.state", cache.state) if is_state else ("cache.kv", cache.kv)
+    sizes = set()
+    for layer in group.layers:
+        where = f"{name}[{layer}]"
+        if layer not in by_layer:
+            raise ConfigError(f"{where} is missing")
+        if isinstance(group.spec, StateSpec):
+            sizes |= _check_state(where, cache.state[layer], group.spec, plan, device)
+        else:
+            sizes |= check_kv(where, cache.kv[layer], group, plan, registry, device)
+            _check_scale_values(where, cache.kv[layer])
+    scratch = plan.scratch_slots if is_state else plan.scratch_pages
+    if len(sizes) != 1 or min(sizes) <= scratch:
+        raise ConfigError(
+            f"the tensors of {group} in {name} must have one length, above the {scratch} "
+            f"scratch entries; they have {sorted(sizes)}"
+        )
+    _check_apart(cache, group)
+    if not is_state:
+        check_count("the cache's number of token slots", min(sizes) * plan.page_size)
+    capacity = min(sizes) - scratch
+    return GroupMemory(capacity, min(sizes), capacity, group.index)
+
+
+def _check_apart(cache: Cache, group: Group) -> None:
+    """A group's layers share their page ids, so they cannot share memory. Two groups can."""
+    owners: dict[int, int] = {}
+    for layer in group.layers:
+        is_state = isinstance(group.spec, StateSpec)
+        tensors = cache.state[layer] if is_state else (cache.kv[layer].keys, cache.kv[layer].values)
+        for tensor in tensors:
+            if (owner := owners.setdefault(tensor.data_ptr(), layer)) != layer:
+                raise ConfigError(f"layers {owner} and {layer} have the same memory in the cache")
+
+
+def _check_state(
+    where: str, state: Sequence[torch.Tensor], spec: StateSpec, plan: Plan, device: torch.device
+) -> set[int]:
+    if len(state) != len(spec.tensors):
+        raise ConfigError(f"{where} has {len(state)} tensors; its spec has {len(spec.tensors)}")
+    return {
+        _check_tensor(where, tensor, each.shape, each.dtype or plan.config.dtype, device)
+        for tensor, each in zip(state, spec.tensors, strict=True)
+    }
+
+
+def check_kv(
+    where: str, kv: KVCache, group: Group, plan: Plan, registry: Registry, device: torch.device
+) -> set[int]:
+    """Check one attention layer's cache. Returns the numbers of pages in its tensors."""
+    spec = group.spec
+    assert isinstance(spec, AttentionSpec)
+    if not isinstance(kv, KVCache):
+        raise ConfigError(f"{where} must be a KVCache, not {type(kv).__name__}")
+    page, dtype = (plan.page_size, spec.cache_heads), plan.config.kv_dtype
+    sizes = {
+        _check_tensor(f"{where}.keys", kv.keys, (*page, spec.key_dim), dtype, device),
+        _check_tensor(f"{where}.values", kv.values, (*page, spec.value_dim), dtype, device),
+    }
+    has_tensors = _check_scales(where, kv, spec, plan, device)
+    aliased = kv.keys.data_ptr() == kv.values.data_ptr()
+    if spec.latent:
+        if not aliased or kv.keys.stride() != kv.values.stride() or not _has_one_scale(kv):
+            raise ConfigError(f"{where}.values must be keys[..., :rank], with the same scale")
+    elif aliased:
+        raise ConfigError(f"{where}.keys and values are the same memory")
+    for offer in group.served_by.offers:
+        _check_layout(where, kv, spec, offer.support.layout)
+        if has_tensors and "tensor_scales" not in registry[offer.backend].info.features:
+            raise ConfigError(
+                f"{where} has tensors for scales, and {offer.backend} does not support "
+                "tensor_scales; give numbers, or choose another backend"
+            )
+    return sizes
+
+
+def _check_scales(
+    where: str, kv: KVCache, spec: AttentionSpec, plan: Plan, device: torch.device
+) -> bool:
+    """Returns whether either scale is a tensor."""
+    scales = {"key_scale": kv.key_scale, "value_scale": kv.value_scale}
+    tensors = {name: each for name, each in scales.items() if isinstance(each, torch.Tensor)}
+    if not plan.config.fp8_kv and (tensors or set(scales.values()) != {1}):
+        raise ConfigError(f"{where} has scales, which only an fp8 cache can use")
+    for name, scale in tensors.items():
+        shapes = {(), (1,), (spec.cache_heads,)}
+        if scale.shape not in shapes or (scale.dtype, scale.device) != (torch.float32, device):
+            raise ConfigError(
+                f"{where}.{name} must be float32 on {device}, with one value or "
+                f"{spec.cache_heads}, not {scale.dtype} {tuple(scale.shape)} on {scale.device}"
+            )
+    return bool(tensors)
+
+
+def _check_scale_values(where: str, kv: KVCache) -> None:
+    """This reads from the device, so it is for start-up."""
+    for scale in (kv.key_scale, kv.value_scale):
+        if isinstance(scale, torch.Tensor) and not (scale.isfinite() & (scale > 0)).all():
+            raise ConfigError(f"{where}'s scales must be positive and finite, not {scale.tolist()}")
+
+
+def _has_one_scale(kv: KVCache) -> bool:
+    key, value = (
+        (each.data_ptr(), each.numel()) if isinstance(each, torch.Tensor) else each
+        for each in (kv.key_scale, kv.value_scale)
+    )
+    return key == value
+
+
+def _check_layout(where: str, kv: KVCache, spec: AttentionSpec, layout: CacheLayout) -> None:
+    keys, values = kv.keys, kv.values
+    fits = keys.stride(-1) == values.stride(-1) == 1
+    if layout is CacheLayout.MATCHED:
+        fits = fits and keys.stride() == values.stride()
+    elif layout is CacheLayout.CONTIGUOUS:
+        fits = keys.is_contiguous() and (bool(spec.latent) or values.is_contiguous())
+    if not fits:
+        raise ConfigError(
+            f"{where} has strides {keys.stride()} and {values.stride()}, "
+            f"and its backend needs the {layout} layout"
+        )
+
+
+def _check_tensor(
+    where: str, tensor: object, shape: tuple[int, ...], dtype: str, device: torch.device
+) -> int:
+    if not isinstance(tensor, torch.Tensor):
+        raise ConfigError(f"{where} must be a tensor, not {type(tensor).__name__}")
+    if (tensor.shape[1:], tensor.dtype, tensor.device) != (shape, torch_dtype(dtype), device):
+        raise ConfigError(
+            f"{where} must be {dtype} of shape {('n', *shape)} on {device}, "
+            f"not {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+        )
+    return len(tensor)

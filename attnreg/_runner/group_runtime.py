@@ -1,0 +1,240 @@
+"""One KV group's backend, for an engine that pads its batches and builds their tensors itself."""
+
+import contextlib
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Self
+
+import torch
+
+from attnreg._contract.backend import AttentionCall
+from attnreg._contract.cache import KVCache
+from attnreg._contract.driver import Driver
+from attnreg._contract.step import StepShape
+from attnreg._errors import ConfigError, StepError
+from attnreg._forward.group_backend import GroupBackend, build_backends
+from attnreg._graphs.drivers import driver_for
+from attnreg._metadata.batch import CheckedBatch, PaddedBatch
+from attnreg._metadata.builder import MetadataBuilder
+from attnreg._metadata.checker import BatchChecker
+from attnreg._metadata.layout import GroupMemory
+from attnreg._metadata.padding import PaddedShape, captured_shape, eager_shape
+from attnreg._registry.registry import Registry, registry_or_installed
+from attnreg._resolver.memory import MetadataSizes
+from attnreg._resolver.plan import Plan
+from attnreg._runner.cache_check import check_kv
+from attnreg._runner.plan_check import runnable_plan
+from attnreg._specs.layers import AttentionSpec
+from attnreg._specs.modes import GraphMode
+from attnreg._specs.report import Need, Padding
+from attnreg._specs.validate import check_count
+
+
+class GroupRuntime:
+    """Runs one attention group's backend on a `PaddedBatch`, inside the engine's own graphs.
+
+    The engine dispatches, pads, captures and replays. Before each step it calls `load`, outside
+    any graph. The model then calls `derive` once and `attention` for each layer, or a graph that
+    recorded those calls is replayed.
+
+    Args:
+        plan: It names the backend and sets the limits. Its capture sizes are not used.
+        group: The index of one of its attention groups.
+        num_pages: The pages in each layer's cache.
+        scratch_page: One of those that the engine never gives to a request. Tokens whose slot is
+            -1 may be written there.
+        registry: The one that the plan was resolved with; by default, the installed plugins.
+        driver: By default, one for the plan's device.
+
+    Attributes:
+        copies_page_table: Whether the backend needs the table in another form: as a flat list, in
+            smaller pages, or with pages for padding. If not, it reads the engine's own tensor.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        group: int = 0,
+        *,
+        num_pages: int,
+        scratch_page: int,
+        registry: Registry | None = None,
+        driver: Driver | None = None,
+    ) -> None:
+        self._registry = registry = registry_or_installed(registry)
+        plan = runnable_plan(plan, registry, driver)
+        check_count("group", group, least=0, most=len(plan.groups) - 1)
+        check_count("num_pages", num_pages, most=(2**31 - 1) // plan.page_size)
+        check_count("scratch_page", scratch_page, least=0, most=num_pages - 1)
+        self._group = chosen = plan.groups[group]
+        if not isinstance(chosen.spec, AttentionSpec):
+            raise ConfigError(f"{chosen} has no page table; a GroupRuntime runs attention layers")
+        self._spec, self._num_pages = chosen.spec, num_pages
+        self._plan = plan = replace(plan, groups=(chosen,))
+        self.copies_page_table = any(
+            offer.support.padding is Padding.QUERY
+            or Need.PAGE_LIST in offer.support.needs
+            or plan.kernel_page(offer) != plan.page_size
+            for offer in chosen.served_by.offers
+        )
+        sizes = MetadataSizes.of(plan.config, plan.mode, plan.page_size, plan.groups)
+        sizes = sizes if self.copies_page_table else replace(sizes, tables=(0,))
+        memory = GroupMemory(num_pages, num_pages, scratch_page, next_in_pool=0)
+        self._driver = driver = driver or driver_for(plan.config.device.platform, registry)
+        with contextlib.ExitStack() as cleanup, driver.on_device(), torch.inference_mode(False):
+            cleanup.callback(driver.close)
+            self._builder = MetadataBuilder(plan, [memory], sizes, driver)
+            self._backends = [each for (each,) in build_backends(plan, registry, driver, cleanup)]
+            self._cleanup: contextlib.ExitStack | None = cleanup.pop_all()
+        self._checker = BatchChecker(plan, self._builder.layouts[0], driver)
+        self._captured_tables: dict[Hashable, tuple[int, ...]] = {}
+        self._views: dict[Hashable, KVCache] = {}
+        self._backend: GroupBackend | None = None
+        self._steps, self._is_derived = 0, False
+
+    def load(self, batch: PaddedBatch, *, captured: bool = False, variant: Hashable = None) -> None:
+        """Queue the step's metadata on the current stream, and run the backend's hook.
+
+        Args:
+            batch: The step. Its tensors are read in stream order.
+            captured: Whether its attention is inside a graph, which is then known by the length of
+                `slot_mapping`, by `decode` and by `variant`. A graph's first step runs the capture
+                hook, and later ones the replay hook.
+            variant: What tells apart graphs of one shape, such as those with an adapter.
+
+        Raises:
+            StepError: The batch is not valid, or the device has found a fault in an earlier one.
+        """
+        self._check_open()
+        if not isinstance(batch, PaddedBatch):
+            raise StepError(f"load needs an attnreg.PaddedBatch, not {type(batch).__name__}")
+        self._backend, self._is_derived = None, False
+        builder, decode = self._builder, bool(batch.decode)
+        checked = self._checker.check_padded(batch, builder.layouts[decode][0].needs_host_lengths)
+        tokens, graph = len(batch.slot_mapping), None
+        if captured:
+            shape = self._captured_shape(batch, checked)
+            self._check_table(graph := (shape, variant), batch.page_table)
+        else:
+            shape = eager_shape(checked, tokens, decode, self._plan.config)
+        self._driver.start_step()
+        builder.load(checked, PaddedShape(shape, shape.tokens, 0), self._steps + 1)
+        builder.faults.raise_any()
+        backend = self._backends[shape.decode]
+        with self._driver.on_device(), torch.inference_mode():
+            backend.load(builder.step(0, checked, shape), graph)
+        self._backend, self._steps = backend, self._steps + 1
+
+    def derive(self) -> None:
+        """Queue the device work that the layers share. Call it first, inside the graph."""
+        with self._driver.on_device(), torch.inference_mode():
+            self._loaded().derive()
+        self._is_derived = True
+
+    def attention(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cache: KVCache,
+        *,
+        sinks: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """As `attnreg.attention`, for the layer whose pages are `cache`.
+
+        The tensors have a row for each entry of `slot_mapping`; outside graphs, for each real token
+        at least. The result is written to `out` if that is given, which must be contiguous.
+        """
+        backend, spec, tokens = self._loaded(), self._spec, len(query)
+        if not self._is_derived:
+            raise StepError("call derive() after load(), before the first layer")
+        rows, shape = backend.step.shape.tokens, (tokens, spec.num_heads, spec.value_dim)
+        out = query.new_empty(shape) if out is None else out
+        fits = (out.shape, out.dtype, out.device) == (shape, query.dtype, query.device)
+        if not (fits and out.is_contiguous()):
+            raise StepError(f"out must be contiguous, of shape {shape}, and otherwise like query")
+        query, key, value = (
+            t if t.stride(-1) == 1 else t.contiguous() for t in (query, key, value)
+        )
+        sinks = None if sinks is None else sinks.float().contiguous()
+        with self._driver.on_device(), torch.inference_mode():
+            if tokens > rows:
+                out[rows:].zero_()
+            call = AttentionCall(query, key, value, out, self._view(backend, cache), sinks)
+            backend.attend(str(self._group), call, max(tokens, rows))
+        return out
+
+    def synchronize(self) -> None:
+        """As `Runtime.synchronize`."""
+        self._check_open()
+        self._builder.faults.wait()
+        self._builder.faults.raise_any()
+
+    def close(self) -> None:
+        """As `Runtime.close`. Graphs that were captured over it must not be replayed again."""
+        if cleanup := self._cleanup:
+            with cleanup:
+                try:
+                    self.synchronize()
+                finally:
+                    self._cleanup = self._backend = None
+                    del self._builder, self._backends, self._views
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _captured_shape(self, batch: PaddedBatch, checked: CheckedBatch) -> StepShape:
+        plan, tokens = self._plan, len(batch.slot_mapping)
+        config, mode, choice = plan.config, plan.mode, self._group.served_by
+        if not (mode.has_decode_graphs if batch.decode else mode.mixed_mode is GraphMode.FULL):
+            raise StepError(
+                f"the plan's mode, {mode}, has no full graphs for such a step; "
+                f"{choice.limit.backend} reports {choice.level.name}: {choice.limit.support.reason}"
+            )
+        if batch.decode and (tokens % config.query_len or tokens > config.decode_tokens):
+            raise StepError(
+                f"a decode graph has a multiple of {config.query_len} tokens, "
+                f"up to {config.decode_tokens}; slot_mapping has {tokens}"
+            )
+        return captured_shape(tokens, checked.decode, config)
+
+    def _check_table(self, graph: Hashable, table: torch.Tensor) -> None:
+        """A graph that reads the engine's table has frozen where it is."""
+        place = (table.data_ptr(), table.stride(0), *table.shape)
+        if not self.copies_page_table and self._captured_tables.setdefault(graph, place) != place:
+            raise StepError(
+                "page_table has another address, shape or stride than when this graph was "
+                "captured; keep one tensor and update it in place"
+            )
+
+    def _view(self, backend: GroupBackend, cache: KVCache) -> KVCache:
+        """Engines make new views of a layer's cache at each call, so know it by its memory."""
+        parts = vars(cache).values() if isinstance(cache, KVCache) else ()
+        key = (backend, *(_identity(each) for each in parts))
+        if key not in self._views:
+            device = self._driver.device
+            sizes = check_kv("cache", cache, self._group, self._plan, self._registry, device)
+            if min(sizes) < self._num_pages:
+                raise ConfigError(f"cache has {min(sizes)} pages; num_pages is {self._num_pages}")
+            self._views[key] = backend.view(cache)
+        return self._views[key]
+
+    def _loaded(self) -> GroupBackend:
+        self._check_open()
+        if self._backend is None:
+            raise StepError("no step is loaded; call load(batch) first")
+        return self._backend
+
+    def _check_open(self) -> None:
+        if self._cleanup is None:
+            raise StepError("close() has been called")
+
+
+def _identity(value: object) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.data_ptr(), value.dtype, value.shape, value.stride()
+    return value

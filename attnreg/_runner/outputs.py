@@ -1,0 +1,73 @@
+"""The model's results, at addresses that graphs can rely on."""
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from attnreg._errors import StepError
+from attnreg._forward.context import current_context
+from attnreg._forward.tape import Rows
+from attnreg._metadata.upload import FirstRows
+from attnreg._runner.runtime import PreparedStep
+
+
+class Result:
+    """A forward function's result: any nesting of tensors with a row a token, or a request.
+
+    Make it inside the forward context, which knows the tensors that were marked.
+    """
+
+    def __init__(self, result: Any, padded: Rows) -> None:
+        leaves, self._structure = tree_flatten(result)
+        self._is_bare = self._structure.is_leaf()
+        marked = [each() for each in current_context().per_request]
+        self.by_request = [any(leaf is each for each in marked) for leaf in leaves]
+        for leaf, by_request in zip(leaves, self.by_request, strict=True):
+            rows = padded.requests if by_request else padded.tokens
+            if leaf is not None and getattr(leaf, "shape", ())[:1] != (rows,):
+                found = tuple(leaf.shape) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
+                raise StepError(
+                    "the forward function must return tensors with a row for each of its "
+                    f"{padded.tokens} tokens, or if marked with attnreg.per_request, of its "
+                    f"{padded.requests} requests; it returned {found}"
+                    + ", marked"
+                    * (leaf is not None and by_request)
+                )
+        self.leaves = [None if leaf is None else FirstRows(leaf) for leaf in leaves]
+
+    def real_rows(self, step: PreparedStep) -> Any:
+        # Detached, so that a caller who reshapes one in place cannot spoil the view that is kept.
+        counts = (step.num_tokens, step.num_requests)
+        if self._is_bare and self.leaves[0] is not None:
+            return self.leaves[0][counts[self.by_request[0]]].detach()
+        rows = [
+            None if leaf is None else leaf[counts[by_request]].detach()
+            for leaf, by_request in zip(self.leaves, self.by_request, strict=True)
+        ]
+        return tree_unflatten(rows, self._structure)
+
+
+class Outputs:
+    """Buffers that all graphs write their results to, so that no graph keeps its own alive."""
+
+    def __init__(self, tokens: int, requests: int) -> None:
+        self._rows = (tokens, min(tokens, requests))
+        self._buffers: dict[object, FirstRows] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(rows.tensor.nbytes for rows in self._buffers.values())
+
+    def store(self, result: Result) -> None:
+        """Point `result` at copies of its tensors. The first call allocates, so warm up with it."""
+        for index, leaf in enumerate(result.leaves):
+            if leaf is None:
+                continue
+            tensor, size = leaf.tensor, self._rows[result.by_request[index]]
+            kind = (index, size, tensor.shape[1:], tensor.dtype)
+            if kind not in self._buffers:
+                with torch.inference_mode(False):
+                    self._buffers[kind] = FirstRows(tensor.new_empty((size, *tensor.shape[1:])))
+            result.leaves[index] = rows = self._buffers[kind]
+            rows.tensor[: len(tensor)].copy_(tensor)
