@@ -1,6 +1,5 @@
 """The metadata's memory on the device. It is allocated once, so graphs can rely on it."""
 
-import math
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -34,7 +33,7 @@ def split_message(memory: torch.Tensor, groups: int) -> Message[torch.Tensor]:
 
 
 class MetadataBuffers:
-    """One int32 allocation, in parts. Those that differ between groups have a row for each.
+    """The int32 buffers. Those that differ between groups have a row for each.
 
     Attributes:
         received: The host's last `Message`.
@@ -47,18 +46,17 @@ class MetadataBuffers:
     """
 
     def __init__(self, sizes: MetadataSizes, device: torch.device) -> None:
-        self.sizes, shapes = sizes, sizes.shapes
+        self.sizes = sizes
         try:
-            memory = torch.zeros(sizes.bytes // 4, dtype=torch.int32, device=device)
+            parts = {
+                name: torch.zeros(shape, dtype=torch.int32, device=device)
+                for name, shape in sizes.shapes.items()
+            }
         except RuntimeError as error:
             raise ConfigError(
                 f"cannot allocate {sizes.bytes / 2**30:,.1f} GiB of metadata; lower max_seqs or "
                 f"max_seq_len, or raise page_size ({describe(error)})"
             ) from error
-        flat = memory.split([math.prod(shape) for shape in shapes.values()])
-        parts: dict[str, torch.Tensor] = {
-            name: part.view(shapes[name]) for name, part in zip(shapes, flat, strict=True)
-        }
         self.received, self.layouts = parts["received"], parts["layouts"].view(torch.int64)
         self.message = split_message(self.received, len(sizes.widths))
         self.counts, self.positions = parts["counts"][:2], parts["positions"]

@@ -101,7 +101,6 @@ def place_tokens(
             tl.store(seq_lens + request, seq_len)
             tl.store(seq_lens + max_requests + request, seq_len)
             tl.store(last_tokens + request, end - 1)
-            _report(fault, is_wrong.to(tl.int32) * BAD_LENGTH, request, request * 0)
         state_slot = tl.load(sent_state_slots + request)
         tl.store(state_slots + at, state_slot)
         tl.store(page_ranges + 2 * at, _first_seen(layout, computed) // kernel_page)
@@ -123,6 +122,7 @@ def place_tokens(
                     slot_mapping + token, tl.where(slot < 0, scratch_slot, slot), mask=is_token
                 )
                 tl.store(written + token, slot, mask=is_token)
+        _report(fault, is_wrong.to(tl.int32) * BAD_LENGTH, request, request * 0)
 
 
 @triton.jit

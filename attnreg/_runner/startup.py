@@ -9,6 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from attnreg._compile.partition import SplitOps
 from attnreg._compile.stitch import PieceCompiler
 from attnreg._errors import CaptureError, HostReadError, describe
+from attnreg._forward.context import current_context
 from attnreg._forward.tape import Rows
 from attnreg._graphs.capture import Capture
 from attnreg._graphs.dispatch import GraphKey
@@ -49,14 +50,18 @@ def start(
 def _warm_up_eager_steps(model: Model) -> None:
     """Build the kernels that steps outside graphs use, and check the model's calls."""
     config = model.runtime.plan.config
+
+    def run(rows: Rows, variant: str | None, decode: bool) -> bool:
+        with model.dummy_step(rows, variant, decode) as arguments:
+            Result(model.forward(**arguments), rows)
+            return bool(model.inputs.by_request or current_context().per_request)
+
     for variant in (None, *config.variants):
         for decode in (False, True):
-            # With more tokens than requests, a result that has the wrong one's rows shows.
-            tokens = (
-                config.query_len if decode else min(max(2, config.query_len), config.step_tokens)
-            )
-            with model.dummy_step(rows := Rows(tokens, 1), variant, decode) as arguments:
-                Result(model.forward(**arguments), rows)
+            uses_requests = run(Rows(config.query_len, 1), variant, decode)
+        # With more tokens than requests, a result that has the other one's rows shows.
+        if uses_requests and config.query_len == 1 < config.step_tokens:
+            run(Rows(2, 1), variant, False)
 
 
 def _capture(model: Model, key: GraphKey, stats: Stats) -> Captured:

@@ -124,8 +124,9 @@ class Trial:
             attempts -= 1
             found = self._play([candidate])
             if found and found.check == failure.check:
-                # The larger batch tells causes apart better.
-                failure, candidates = replace(found, cause=failure.cause), candidate.smaller()
+                # The larger batch tells causes apart better, unless it told none.
+                cause = min(failure, found, key=_is_vague).cause
+                failure, candidates = replace(found, cause=cause), candidate.smaller()
         self.steps, self.worst_error = counts
         return failure
 
@@ -196,6 +197,10 @@ class Trial:
                 case (place, False):
                     return _failure("writes", f"{place} does not hold the step's new values")
         return None
+
+
+def _is_vague(failure: Failure) -> bool:
+    return failure.cause.endswith((CAUSES[failure.check], NAN_CAUSE))
 
 
 def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:

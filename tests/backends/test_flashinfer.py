@@ -37,8 +37,8 @@ def load(spec, batches, device="h100", **options):
         for key in runtime.keys:
             runtime.load(runtime.prepare_capture(key))
         for queries, computed in batches:
-            width = -(-(max(queries) + max(computed)) // plan.page_size)
-            table = torch.arange(len(queries) * width).view(-1, width)
+            counts = -(-(torch.tensor(queries) + torch.tensor(computed)) // plan.page_size)
+            table = (counts.cumsum(0) - counts)[:, None] + torch.arange(counts.max())
             runtime.load(runtime.prepare(Batch(queries, computed, table)))
         return machine.planned[-len(batches) :]
 

@@ -66,7 +66,7 @@ def test_a_max_seq_len_taken_from_the_captured_step_fails_the_kit(monkeypatch):
     attend = TrtllmGenBackend.attend
 
     def stale(self, metadata, step, call):
-        step.shape = step.shape._replace(max_seq_len=int(step.host.seq_lens.max()))
+        step.shape = step.shape._replace(max_seq_len=step.shape.max_query_len)
         attend(self, metadata, step, call)
 
     monkeypatch.setattr(TrtllmGenBackend, "attend", stale)

@@ -1,11 +1,13 @@
 """The kit on a real device: Triton passes, and faults that only a device shows are caught."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from attnreg import GraphSupport, Registry, Support, kit
 from attnreg_backends.reference import ReferenceBackend
-from tests.kit.broken import ReadsLengthsBack, seeing
+from tests.kit.broken import ReadsLengthsBack
 from tests.support.plugins import make_plugin
 
 NEVER = Support(GraphSupport.NEVER, "it loops on the host", padding="EMPTY")
@@ -53,6 +55,6 @@ def test_an_unguarded_pinned_buffer_is_caught():
             return self.pinned.to("cuda", non_blocking=True) - self.turn
 
         def attend(self, drift, step, call):
-            super().attend(None, seeing(step, pages=step.device.pages + drift), call)
+            super().attend(None, replace(step, page_table=step.page_table + drift), call)
 
     assert [failure.check for failure in check(Races).failures] == ["overlap"]

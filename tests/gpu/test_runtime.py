@@ -23,7 +23,7 @@ def on_gpu(layers=(FULL, None, SLIDING), **options):
 def test_steps_are_right_and_never_wait_for_the_device(mode, layers):
     with warnings.catch_warnings(action="error"):  # an empty graph is a warning
         engine = on_gpu(layers, mode=mode)
-    for table in ("lists", "tensor"):
+    for table in ("lists", "tensor", "rows"):
         for work in WORK:
             batch, x, histories = engine.schedule(work, table)
             x = x.tolist() if table == "lists" else x

@@ -79,22 +79,21 @@ class StaleSlots(ReferenceBackend):
 
 
 class OwnPages(ReferenceBackend):
-    """Sound: it keeps a copy of the page ids, as a planned wrapper does."""
+    """Sound: it keeps a copy of the page table, as a planned wrapper does."""
 
     def allocate(self, step):
-        return {"pages": torch.zeros_like(step.device.pages)}
+        return {"pages": torch.zeros_like(step.page_table)}
 
     def fill(self, metadata, step):
-        used = step.host.page_starts[-1]
-        metadata["pages"][:used] = step.device.pages[:used]
+        metadata["pages"].copy_(step.page_table)
 
     def attend(self, metadata, step, call):
-        super().attend(None, seeing(step, pages=metadata["pages"]), call)
+        super().attend(None, replace(step, page_table=metadata["pages"]), call)
 
 
 class Reallocates(OwnPages):
     def fill(self, metadata, step):
-        metadata["pages"] = step.device.pages.clone()
+        metadata["pages"] = step.page_table.clone()
 
 
 class ForgetsReplay(OwnPages):

@@ -69,8 +69,8 @@ def test_private_registries_are_apart():
 
 
 def test_another_contract_is_refused():
-    with pytest.raises(PluginError, match="written for plugin contract 2"):
-        Registry([make_plugin("future", contract=2)])
+    with pytest.raises(PluginError, match="written for plugin contract 3"):
+        Registry([make_plugin("future", contract=3)])
 
 
 @pytest.mark.parametrize("report", [lambda: 1 / 0, lambda: "yes", lambda: sys.exit(1)])

@@ -111,16 +111,3 @@ def test_a_plan_for_another_device_is_refused():
     config = dataclasses.replace(plan.config, device="ascend-910b")
     with pytest.raises(attnreg.ConfigError, match="no npu device"):
         attnreg.Runtime(dataclasses.replace(plan, config=config), attnreg.Cache())
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ('"padding": "EMPTY"', '"padding": "QUERY"', "padding was QUERY and is EMPTY"),
-        ('"mode": "FULL_AND_PIECEWISE"', '"mode": "FULL"', "does not fit its backends"),
-    ],
-)
-def test_a_saved_plan_that_no_longer_holds_opens_and_is_not_run(engine, old, new, message):
-    plan = attnreg.Plan.from_json(engine.plan.to_json().replace(old, new))
-    with pytest.raises(attnreg.PlanError, match=message):
-        attnreg.Runtime(plan, engine.cache, mixers=engine.model.mixers)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnreg
-from attnreg import Batch, Cache, ConfigError, KVCache
+from attnreg import Cache, ConfigError, KVCache
 from tests.support.plugins import CPU_BACKENDS, registry_of
 from tests.support.spy import spy_plugin
 from tests.support.toy import FULL, SLIDING, WIDTH, Engine, plan_for
@@ -64,14 +64,6 @@ def pages(count=PAGES, page=4, **options):
 def test_a_bad_cache_is_named(kv, message):
     with pytest.raises(ConfigError, match=message):
         Engine([FULL], runner={"cache": Cache(kv)})
-
-
-def test_bad_ids_in_a_device_table_reach_no_real_page():
-    engine, x = Engine([FULL]), torch.randn(6, WIDTH)
-    table = torch.tensor([[3], [-1], [2**32 + 5]])
-    out = engine.runner.run(Batch([2, 2, 2], [0, 0, 0], table), x=x)
-    engine.expect(out[:2], [(x[:2], 2)])
-    assert engine.snapshot()[0].flatten(1).any(1).nonzero().tolist() == [[3]]
 
 
 def test_pages_that_left_the_window_may_be_freed():

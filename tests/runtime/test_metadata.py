@@ -1,11 +1,14 @@
 """Metadata is never stale, never another graph's, and never overtaken."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 import attnreg
 from attnreg import Batch, GraphSupport, RecordedDriver, Support
+from attnreg._metadata.buffers import split_message
 from attnreg_backends.reference import ReferenceBackend
 from tests.support.plugins import make_plugin, registry_of
 from tests.support.spy import spy_plugin
@@ -24,7 +27,7 @@ class HostLengths(ReferenceBackend):
     def attend(self, task, step, call):
         seq_lens = attnreg.opaque(lambda: torch.tensor(task.seq_lens))
         device = step.device._replace(seq_lens=seq_lens)
-        super().attend(None, attnreg.Step(step.shape, 0, 0, step.host, device), call)
+        super().attend(None, replace(step, device=device), call)
 
 
 def test_host_lengths_are_rebound_at_each_replay():
@@ -98,16 +101,18 @@ def test_each_backend_has_a_zeroed_workspace_of_its_own():
 
 
 class LaggingDriver(RecordedDriver):
-    """Queues uploads, and makes each only when the host waits for it or for a later one."""
+    """Queues uploads, and makes each only when the host waits for an event behind it."""
 
     def __init__(self):
         super().__init__()
-        self.queue = []
+        self.queue, self.arrived = [], []
 
     def upload(self, target, source, copied):
-        self.queue.append(lambda: target.copy_(source))
-        if copied:
-            copied.pending = self.queue[-1]
+        self.queue.append(lambda: self.arrived.append(source.clone()))
+        target.copy_(source)
+
+    def record(self, event):
+        event.pending = self.queue[-1]
 
     def event(self):
         class Event:
@@ -121,15 +126,14 @@ class LaggingDriver(RecordedDriver):
 
 
 def test_a_later_step_cannot_overtake_a_copy_that_has_not_run():
-    plan, driver, seen = Engine([FULL]).plan, LaggingDriver(), []
+    plan, driver = Engine([FULL]).plan, LaggingDriver()
     runtime = attnreg.Runtime(plan, attnreg.Cache.allocate(plan, 8), driver=driver)
     for computed in range(4, 24):
-        step = runtime.prepare(Batch([1], [computed], [list(range(8))]))
-        runtime.load(step)
-        driver.queue.append(lambda step=step: seen.append(runtime.positions(step).item()))
-    while driver.queue:
-        driver.queue.pop(0)()
-    assert seen == list(range(4, 24))
+        runtime.load(runtime.prepare(Batch([1], [computed], torch.arange(8)[None], rows=[0])))
+        assert 1 <= len(driver.queue) <= 4
+    runtime.synchronize()
+    sent = [split_message(each, groups=1).seq_lens[0].item() for each in driver.arrived]
+    assert sent == list(range(5, 25))
 
 
 @pytest.mark.parametrize("table", ["lists", "array", "tensor"])

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -134,7 +135,7 @@ def test_verify_catches_lengths_frozen_at_capture():
     class Stale(ReferenceBackend):
         def attend(self, metadata, step, call):
             device = step.device._replace(seq_lens=torch.tensor(step.host.seq_lens))
-            super().attend(None, attnreg.Step(step.shape, 0, 0, step.host, device), call)
+            super().attend(None, replace(step, device=device), call)
 
     engine = Engine(registry=registry_of(make_plugin("stale", build=Stale)))
     with pytest.raises(attnreg.VerificationError, match="FULL decode graph"):

@@ -5,7 +5,7 @@ from attnreg_backends.reference import ReferenceBackend
 from tests.support.plugins import make_plugin
 
 
-def spy_plugin(log, name="spy", level=GraphSupport.ALWAYS, **support):
+def spy_plugin(log, name="spy", level=GraphSupport.ALWAYS, contract=1, **support):
     """Appends `(name, hook, step, metadata)` to `log` for each call of a hook."""
 
     class Spy(ReferenceBackend):
@@ -20,4 +20,4 @@ def spy_plugin(log, name="spy", level=GraphSupport.ALWAYS, **support):
             log.append((name, "eager", step, self.context.workspace))
 
     support = {"padding": Padding.EMPTY, **support}
-    return make_plugin(name, Support(level, "a spy", **support), build=Spy)
+    return make_plugin(name, Support(level, "a spy", **support), build=Spy, contract=contract)

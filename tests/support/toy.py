@@ -123,12 +123,15 @@ class Engine:
         self.model = Toy(layers, self.dtype, self.device)
         self.num_pages = config.max_seqs * -(-config.max_seq_len // plan.page_size)
         cache = attnreg.Cache.allocate(plan, self.num_pages, device=self.device)
-        runner = {"cache": cache, **(runner or {})}
+        runner = {
+            "cache": cache,
+            "inputs": {"x": TokenInput(self.dtype, (WIDTH,))},
+            **(runner or {}),
+        }
         self.cache = runner["cache"]
         self.runner = attnreg.Runner(
             plan,
             wrap(self.model) if wrap else self.model,
-            inputs={"x": TokenInput(self.dtype, (WIDTH,))},
             mixers=self.model.mixers,
             registry=registry,
             **runner,

@@ -168,7 +168,9 @@ def _xqa(batch, workspace, q_len, mask):
     require(q_len is not None, "XQA has no ragged queries")
     require(query.is_contiguous(), "XQA's query is contiguous")
     require(not any(each % keys.shape[3] for each in keys.stride()[:3]), "strides are whole heads")
-    require({type(scores.scale), type(scores.out_scale)} == {float}, "the scales are floats")
+    for scale in (scores.scale, scores.out_scale):
+        is_tensor = getattr(scale, "dtype", None) == torch.float32 and scale.numel() == 1
+        require(type(scale) is float or is_tensor, "a scale is a float, or one float32 in a tensor")
     require(len(workspace) > SEMAPHORE_BYTES, "scratch follows the semaphores")
     require(not workspace[:SEMAPHORE_BYTES].view(torch.int64).count_nonzero(), "semaphores are 0")
     if q_len > 1:
