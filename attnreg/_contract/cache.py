@@ -75,8 +75,8 @@ class Cache:
         """
         config = plan.config
         num_slots = config.max_seqs if num_slots is None else num_slots
-        check_count("num_pages", num_pages)
-        check_count("num_slots", num_slots)
+        num_pages = check_count("num_pages", num_pages)
+        num_slots = check_count("num_slots", num_slots)
         device = device or Device.detect(config.device.platform).platform
 
         def zeros(shape: Sequence[int], dtype: str) -> torch.Tensor:

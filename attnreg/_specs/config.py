@@ -11,6 +11,7 @@ from attnreg._specs.layers import KINDS
 from attnreg._specs.modes import GraphMode
 from attnreg._specs.validate import (
     check_count,
+    check_counts,
     check_flag,
     check_strings,
     choose,
@@ -167,8 +168,4 @@ def _selector(field: str, group: str) -> str:
 def _sizes(field: str, sizes: Sequence[int] | None) -> tuple[int, ...] | None:
     if sizes is None:
         return None
-    if not isinstance(sizes, Sequence) or not 0 < len(sizes) <= MAX_SIZES:
-        raise ConfigError(f"{field} must be a list of 1 to {MAX_SIZES} token counts")
-    for size in sizes:
-        check_count(f"each of {field}", size)
-    return tuple(sorted(set(sizes)))
+    return tuple(sorted(set(check_counts(field, sizes, most=MAX_SIZES))))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from attnreg._errors import ConfigError
-from attnreg._specs.validate import check_count, choose
+from attnreg._specs.validate import check_count, choose, use_plain_ints
 
 PLATFORMS = ("cpu", "cuda", "npu")
 # Older NPU stacks have 2,048 streams and spend at least one on each graph.
@@ -37,6 +37,7 @@ class Device:
 
     def __post_init__(self) -> None:
         choose("platform", self.platform, PLATFORMS)
+        use_plain_ints(self)
         is_cuda = self.platform == "cuda"
         check_count("capability", self.capability, least=int(is_cuda))
         check_count("sm_count", self.sm_count, least=int(is_cuda))

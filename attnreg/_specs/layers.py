@@ -1,14 +1,15 @@
 """What each layer of a model keeps between steps."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Self, TypeAlias
 
 from attnreg._errors import ConfigError
 from attnreg._specs.dtypes import COMPUTE_DTYPES, ITEM_BYTES, dtype_name
 from attnreg._specs.validate import (
     check_count,
+    check_counts,
     check_flag,
     check_positive,
     check_strings,
@@ -18,6 +19,7 @@ from attnreg._specs.validate import (
 KINDS = ("full", "sliding", "chunked", "mla", "state")
 MAX_LAYERS = 10_000
 MAX_WIDTH = 65_536
+MAX_DIMENSIONS = 63  # torch allows 64, and the cache adds one for its slots
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Latent:
     rope_dim: int
 
     def __post_init__(self) -> None:
+        use_plain_ints(self)
         check_count("rank", self.rank, most=MAX_WIDTH)
         check_count("rope_dim", self.rope_dim, most=MAX_WIDTH)
 
@@ -72,7 +75,7 @@ class AttentionSpec:
             check_count(name, getattr(self, name), most=MAX_WIDTH)
         for name in ("scale", "soft_cap"):
             if getattr(self, name) is not None:
-                check_positive(name, getattr(self, name))
+                object.__setattr__(self, name, check_positive(name, getattr(self, name)))
         check_flag("chunked", self.chunked)
         check_flag("sinks", self.sinks)
         if self.window is not None or self.chunked:
@@ -140,19 +143,47 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class StateTensor:
-    """One tensor of a request's state. Its dtype is the model's unless given."""
+    """One tensor of a request's state.
+
+    Attributes:
+        shape: Its first dimension holds the heads or channels, which ranks divide between them.
+        dtype: The model's unless given.
+        groups: How many groups of channels are each read by several heads, as Mamba-2's B and C
+            and the gated delta rule's queries and keys are. No group is split between ranks.
+        group_size: The channels in each such group. They are counted in `shape[0]`.
+    """
 
     shape: tuple[int, ...]
     dtype: str | None = None
+    _: KW_ONLY
+    groups: int = 0
+    group_size: int = 0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.shape, Sequence) or not self.shape:
-            raise ConfigError(f"a state tensor's shape is a list of sizes, not {self.shape!r}")
-        object.__setattr__(self, "shape", tuple(self.shape))
-        for size in self.shape:
-            check_count("a state tensor's size", size)
+        use_plain_ints(self)
+        shape = check_counts("a state tensor's shape", self.shape, most=MAX_DIMENSIONS)
+        object.__setattr__(self, "shape", shape)
+        check_count("groups", self.groups, least=1 if self.group_size else 0)
+        check_count("group_size", self.group_size, least=1 if self.groups else 0)
+        if self.groups * self.group_size > shape[0]:
+            raise ConfigError(
+                f"{self.groups} groups of {self.group_size} do not fit a state of shape {shape}"
+            )
         if self.dtype is not None:
             object.__setattr__(self, "dtype", dtype_name("state dtype", self.dtype, COMPUTE_DTYPES))
+
+    def shard(self, tp: int) -> Self:
+        """One of `tp` ranks' share. Groups are repeated where there are fewer than ranks."""
+        ungrouped = self.shape[0] - self.groups * self.group_size
+        if ungrouped % tp:
+            raise ConfigError(f"tp={tp} does not divide a state of shape {self.shape}")
+        if self.groups % tp and tp % self.groups:
+            raise ConfigError(
+                f"tp={tp} can neither divide nor repeat a state's {self.groups} groups of heads"
+            )
+        groups = math.ceil(self.groups / tp)
+        channels = ungrouped // tp + groups * self.group_size
+        return replace(self, shape=(channels, *self.shape[1:]), groups=groups)
 
 
 @dataclass(frozen=True)
@@ -168,7 +199,8 @@ class StateSpec:
     needs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "tensors", tuple(self.tensors))
+        tensors = self.tensors if isinstance(self.tensors, Iterable) else (self.tensors,)
+        object.__setattr__(self, "tensors", tuple(tensors))
         object.__setattr__(self, "needs", check_strings("needs", self.needs))
         if not all(isinstance(tensor, StateTensor) for tensor in self.tensors):
             raise ConfigError(f"tensors must be StateTensor objects, not {self.tensors!r}")
@@ -188,14 +220,8 @@ class StateSpec:
         return sum(math.prod(each.shape) * ITEM_BYTES[each.dtype or dtype] for each in self.tensors)
 
     def shard(self, tp: int) -> Self:
-        """One of `tp` ranks' share: each tensor's first dimension, its heads or channels."""
-        shards = []
-        for tensor in self.tensors:
-            first, *rest = tensor.shape
-            if first % tp:
-                raise ConfigError(f"tp={tp} does not divide a state of shape {tensor.shape}")
-            shards.append(replace(tensor, shape=(first // tp, *rest)))
-        return replace(self, tensors=tuple(shards))
+        """One of `tp` ranks' share of each tensor."""
+        return replace(self, tensors=tuple(tensor.shard(tp) for tensor in self.tensors))
 
 
 Spec: TypeAlias = AttentionSpec | StateSpec

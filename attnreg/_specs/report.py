@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from attnreg._errors import ConfigError
 from attnreg._specs.layers import KINDS
 from attnreg._specs.modes import GraphSupport
-from attnreg._specs.validate import check_count, check_strings, choose, normalize
+from attnreg._specs.validate import check_count, check_strings, choose, normalize, use_plain_ints
 
 CONTRACTS = (1, 2)
 """The versions of the plugin contract that this release speaks."""
@@ -120,16 +120,16 @@ class Support:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "level", GraphSupport.parse(self.level))
-        object.__setattr__(self, "page_sizes", tuple(self.page_sizes))
+        sizes = tuple(check_count("each of page_sizes", size) for size in self.page_sizes)
+        object.__setattr__(self, "page_sizes", sizes)
         object.__setattr__(self, "layout", CacheLayout(self.layout))
         object.__setattr__(self, "padding", Padding(self.padding))
         needs = set(map(Need, self.needs))
         object.__setattr__(self, "needs", tuple(need for need in Need if need in needs))
         check_count("metadata_bytes", self.metadata_bytes, least=0, most=2**50)
+        use_plain_ints(self)
         check_count("priority", self.priority, least=-(2**31))
         check_count("workspace_bytes", self.workspace_bytes, least=0, most=2**40)
-        for size in self.page_sizes:
-            check_count("each of page_sizes", size)
 
     def kernel_page(self, page_size: int) -> int | None:
         """The largest of the kernel's page sizes that divides `page_size`, if any does."""

@@ -2,8 +2,9 @@
 
 import difflib
 import math
-from collections.abc import Collection
-from numbers import Integral
+import reprlib
+from collections.abc import Collection, Sequence
+from numbers import Integral, Real
 
 from attnreg._errors import ConfigError
 
@@ -36,14 +37,29 @@ def use_plain_ints(spec: object) -> None:
             object.__setattr__(spec, name, int(value))
 
 
-def check_count(field: str, value: object, *, least: int = 1, most: int = 2**31 - 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+def check_count(field: str, value: object, *, least: int = 1, most: int = 2**31 - 1) -> int:
+    """`value` as a Python int, which unlike NumPy's cannot overflow."""
+    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
         raise ConfigError(f"{field} must be a whole number from {least} to {most:,}, not {value!r}")
+    return int(value)
 
 
-def check_positive(field: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ConfigError(f"{field} must be a positive, finite number, not {value!r}")
+def check_counts(field: str, values: object, *, most: int) -> tuple[int, ...]:
+    """A list or an array of up to `most` counts, as Python ints."""
+    listed = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(listed, Sequence) or not 0 < len(listed) <= most:
+        shown = reprlib.repr(values)
+        raise ConfigError(f"{field} must be a list of 1 to {most} sizes, not {shown}")
+    return tuple(check_count(f"each of {field}", value) for value in listed)
+
+
+def check_positive(field: str, value: object) -> float:
+    """`value` as a Python number."""
+    if not isinstance(value, bool) and isinstance(value, Real):
+        number = int(value) if isinstance(value, Integral) else float(value)
+        if 0 < number < math.inf:
+            return number
+    raise ConfigError(f"{field} must be a positive, finite number, not {value!r}")
 
 
 def check_flag(field: str, value: object) -> None:

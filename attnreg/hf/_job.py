@@ -21,7 +21,7 @@ class Job:
 
     @classmethod
     def of(cls, prompts: Any, max_new_tokens: int, vocab_size: int) -> Self:
-        check_count("max_new_tokens", max_new_tokens, least=0)
+        max_new_tokens = check_count("max_new_tokens", max_new_tokens, least=0)
         if not isinstance(prompts, list | tuple | np.ndarray | torch.Tensor):
             raise ConfigError(f"prompts must be lists of token ids, not {type(prompts).__name__}")
         checked = []

@@ -3,7 +3,16 @@ import pytest
 import torch
 
 import attnreg
-from attnreg import AttentionSpec, Config, ConfigError, Device, StateSpec, StateTensor
+from attnreg import (
+    AttentionSpec,
+    Cache,
+    Config,
+    ConfigError,
+    Device,
+    Latent,
+    StateSpec,
+    StateTensor,
+)
 from tests.support.toy import FULL, STATE, plan_for
 
 
@@ -60,6 +69,13 @@ def test_a_bad_spec_is_named(fields):
     [
         lambda: Device(name="x", platform="cuda", capability=90),
         lambda: StateTensor(5),
+        lambda: StateTensor(np.int64(5)),
+        lambda: StateTensor(np.ones(2)),
+        lambda: StateTensor((8, 4), groups=2),
+        lambda: StateTensor((8, 4), groups=3, group_size=4),
+        lambda: StateSpec(None),
+        lambda: StateSpec((4, 4)),
+        lambda: Latent(np.True_, 8),
         lambda: AttentionSpec(num_heads=1, num_kv_heads=1, head_dim=8, latent=(512, 64)),
         lambda: attnreg.resolve([FULL], Config(device="cpu"), registry=[]),
         lambda: attnreg.resolve_mode("FULL", "ALWAYS", piecewise="no"),
@@ -86,3 +102,59 @@ def test_tp_divides_heads_and_repeats_kv_heads():
     for bad in (5, 6):
         with pytest.raises(attnreg.ConfigError, match=f"tp={bad}"):
             spec.shard(bad)
+
+
+@pytest.mark.parametrize(("tp", "groups"), [(1, 4), (2, 2), (4, 1), (8, 1)])
+def test_tp_divides_or_repeats_a_states_groups(tp, groups):
+    tensor = StateTensor((48 + 4 * 10, 3), groups=4, group_size=10)
+    assert tensor.shard(tp) == StateTensor(
+        (48 // tp + groups * 10, 3), groups=groups, group_size=10
+    )
+
+
+def test_tp_never_splits_a_states_group():
+    with pytest.raises(ConfigError, match="tp=6 can neither divide nor repeat a state's 4 groups"):
+        StateTensor((48 + 4 * 12, 3), groups=4, group_size=12).shard(6)
+
+
+def test_a_saved_plan_keeps_a_states_groups():
+    plan = plan_for([StateSpec([StateTensor((24, 3), groups=1, group_size=8)])], tp=2)
+    assert attnreg.Plan.from_json(plan.to_json()).groups[0].spec == plan.groups[0].spec
+
+
+def test_a_bare_tensor_as_a_state_specs_tensors():
+    tensor = StateTensor((4, 4))
+    assert StateSpec(tensor).tensors == (tensor,)
+
+
+def saved(spec=FULL, **options):
+    return plan_for([spec], **options).to_json()
+
+
+def attention(**fields):
+    return AttentionSpec(num_heads=2, num_kv_heads=2, head_dim=16, **fields)
+
+
+NUMBERED = {
+    "num_pages": lambda n: len(Cache.allocate(plan_for([FULL]), n(255)).kv[0].keys),
+    "num_slots": lambda n: len(Cache.allocate(plan_for([STATE]), 1, num_slots=n(255)).state[0][0]),
+    "decode_sizes": lambda n: saved(decode_sizes=[n(1), n(2)]),
+    "Latent": lambda n: repr(Latent(n(200), n(100))),
+    "StateTensor": lambda n: saved(StateSpec([StateTensor((n(200), 4))])),
+    "groups": lambda n: saved(StateSpec([StateTensor((9, 4), groups=n(2), group_size=n(3))])),
+    "scale": lambda n: saved(attention(scale=n(2))),
+    "Device": lambda n: repr(Device(name="x", platform="cuda", capability=n(90), sm_count=n(132))),
+    "Support": lambda n: repr(attnreg.Support(level="ALWAYS", priority=n(1), page_sizes=[n(16)])),
+}
+
+
+@pytest.mark.parametrize("number", [np.int64, np.uint8])
+@pytest.mark.parametrize("place", NUMBERED)
+def test_a_numpy_integer_serves_wherever_an_int_does(place, number):
+    assert NUMBERED[place](number) == NUMBERED[place](int)
+
+
+def test_numpy_arrays_and_floats_serve_too():
+    assert saved(decode_sizes=np.arange(1, 3)) == saved(decode_sizes=[1, 2])
+    assert saved(attention(scale=np.float32(0.5))) == saved(attention(scale=0.5))
+    assert StateTensor(np.array([4, 2])) == StateTensor((4, 2))
