@@ -52,7 +52,10 @@ def _read(
         defaults["dtype"] = _default_dtype(found.dtype, config)
     if "max_seq_len" not in options and not found.max_seq_len:
         _assume(config.max_seq_len, "the config gives no longest request", "--max-seq-len")
-    return found.layers, Config(**{**defaults, **options})
+    config = Config(**{**defaults, **options})
+    if found.kv_cache and found.kv_cache.dtype != config.kv_dtype:
+        note("note", found.kv_cache.notice(config.kv_dtype))
+    return found.layers, config
 
 
 def _default_dtype(stored: str | None, config: Config) -> str:

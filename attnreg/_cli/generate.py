@@ -70,15 +70,23 @@ def _load(name: str, random_weights: bool, options: dict[str, Any]) -> tuple[Any
 
     from attnreg.hf._configs import read_config
 
-    stored = read_config(name).dtype
+    found = read_config(name)
+    if found.unread:
+        raise ModelError(
+            f"{name} has keys that may change its layers, and that neither attnreg nor "
+            f"transformers reads: {', '.join(found.unread)}. Remove any that the model ignores"
+        )
     if not random_weights and os.path.isfile(os.path.expanduser(name)):
         raise ModelError(f"{name} is only a config; name its folder, or pass --random-weights")
 
     from attnreg.hf._loading import load_model, load_tokenizer, random_model
 
     device = torch.device(options["device"].platform)
-    usual = "float32" if device.type == "cpu" else "float16" if stored == "float16" else "bfloat16"
-    dtype = getattr(torch, Config(**{"dtype": usual, **options}).dtype)
+    half = "float16" if found.dtype == "float16" else "bfloat16"
+    config = Config(**{"dtype": "float32" if device.type == "cpu" else half, **options})
+    if found.kv_cache:
+        note("note", found.kv_cache.notice(config.kv_dtype))
+    dtype = getattr(torch, config.dtype)
     tokenizer = load_tokenizer(name)
     if tokenizer is None:
         note(

@@ -65,6 +65,18 @@ def test_an_assumed_dtype_is_announced(explain, stored, options, dtype, assumed)
     assert ("bfloat16 is assumed; --dtype" in err) == assumed
 
 
+def test_a_checkpoints_fp8_cache_is_not_passed_over_in_silence(explain):
+    scheme = {"type": "float", "num_bits": 8, "dynamic": False}
+    model = {**LLAMA_8B, "quantization_config": {"kv_cache_scheme": scheme}}
+    status, _, err = explain(model, "--device h100")
+    assert status == 0
+    assert "(quantization_config.kv_cache_scheme), and the cache is in bfloat16" in err
+    assert "--kv-dtype fp8" in err
+    assert explain(model, "--device h100 --kv-dtype fp8")[2] == ""
+    scheme["num_bits"] = 4
+    assert "a format that attnreg lacks" in explain(model, "--device h100 --kv-dtype fp8")[2]
+
+
 def test_an_assumed_length_is_announced(explain):
     assert "8192 is assumed" in explain({"model_type": "mamba"}, "--device cpu")[2]
     assert "--max-seq-len" not in explain({"model_type": "mamba"}, "--max-seq-len 9")[2]

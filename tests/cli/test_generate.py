@@ -55,6 +55,21 @@ def test_with_no_tokenizer_bytes_are_the_tokens(generate, tmp_path):
     assert "there is no tokenizer" in err
 
 
+def test_a_checkpoints_fp8_cache_is_not_passed_over_in_silence(generate, tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    settings = {"quantization": {"kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    status, _, err = generate(tmp_path, "a", "--max-new-tokens", 1, "--mode", "none")
+    assert status == 0
+    assert "kv_cache_quant_algo), and the cache is in float32" in err
+
+
+def test_a_key_that_transformers_would_ignore_stops_the_model(generate, tmp_path):
+    tiny_config("llama", num_recursions=2).save_pretrained(tmp_path)
+    status, _, err = generate(tmp_path, "a", "--random-weights")
+    assert (status, "num_recursions=2" in err) == (2, True)
+
+
 def test_random_weights_are_seeded_and_warnings_leave_the_json_alone(generate, config_file):
     common = (config_file, "abc", "--random-weights", "--max-new-tokens", 3, "--json")
     (_, eager, _), (_, full, err) = (generate(*common, "--mode", each) for each in ("none", "full"))

@@ -45,7 +45,7 @@ class AdaptedModel:
         self.name = type(model).__name__
         with self._refusing():
             _check_model(model)
-            declared = read_config(model.config)
+            declared = read_config(model.config, probed=True)
             declared_attention, declared_state = declared_specs(declared.layers)
             self.device, self.dtype = model.device, model.dtype
             self.vocab_size: int = model.get_input_embeddings().weight.shape[0]

@@ -5,20 +5,10 @@ import math
 from attnreg._errors import ConfigError
 from attnreg._specs.layers import AttentionSpec, Latent
 from attnreg.hf._configs import families
-from attnreg.hf._configs.keys import HEADS, WIDTH, Keys
+from attnreg.hf._configs.keys import HEAD_DIM, HEADS, KV_HEADS, WIDTH, Keys
 from attnreg.hf._configs.layout import CHUNK, WINDOW, LayerType
 from attnreg.hf._configs.needs import attention_needs
 
-_KV_HEADS = (
-    "num_key_value_heads",
-    "num_kv_heads",
-    "n_kv_heads",
-    "n_head_kv",
-    "num_query_groups",
-    "num_attention_groups",
-    "attn_config.kv_n_heads",
-)
-_HEAD_DIM = ("attention_head_dim", "head_dim", "kv_channels", "dim_head", "d_head", "d_kv")
 _SCALE = ("attention_multiplier", "attn_output_multiplier", "attn_config.softmax_scale")
 _SOFT_CAP = ("attn_logit_softcapping", "max_attn_value")
 
@@ -62,15 +52,15 @@ def _shape(keys: Keys, sliding: bool) -> tuple[int, int, int]:
         return (special,) if special and sliding else names
 
     heads = keys.count(*own(HEADS))
-    kv_names = ("multi_query_group_num",) if keys.get("multi_query_attention") else own(_KV_HEADS)
+    kv_names = ("multi_query_group_num",) if keys.get("multi_query_attention") else own(KV_HEADS)
     kv_heads = keys.count(*kv_names) if keys.find(*kv_names) else heads
     if keys.get("multi_query") and not keys.get("new_decoder_architecture", "n_head_kv"):
         kv_heads = 1
-    if sliding and keys.family in families.DOUBLE_KV_HEADS_WHEN_SLIDING and kv_names == _KV_HEADS:
+    if sliding and keys.family in families.DOUBLE_KV_HEADS_WHEN_SLIDING and kv_names == KV_HEADS:
         kv_heads *= 2
     if heads % kv_heads:
         raise ConfigError(f"{keys.quote(*kv_names)} does not divide {keys.quote(*own(HEADS))}")
-    head_dim = keys.optional_count(*own(_HEAD_DIM), "qk_nope_head_dim")
+    head_dim = keys.optional_count(*own(HEAD_DIM), "qk_nope_head_dim")
     return heads, kv_heads, head_dim or _implied_head_dim(keys, heads)
 
 

@@ -2,8 +2,16 @@
 
 from collections.abc import Callable
 
-# Architectures whose `model_type` is that of an unrelated model.
-MISLABELLED = ("Grok1ForCausalLM",)
+# Architectures whose `model_type` is, in transformers, that of a model with other layers.
+MISLABELLED = ("Grok1ForCausalLM", "BailingMoeV2_5ForCausalLM")
+
+# The starts of names, for `Keys.is_kin`.
+TWO_ATTENTIONS = "longcat"  # in each layer
+LAYER_GROUPS = "bailing"  # each group of layers ends with its one attention
+SLIDING_FLAGS = "mimo"  # `hybrid_layer_pattern` has a 1 for each layer that slides
+
+# Their classes turn the file's count of layers, and these keys, into a count of attentions.
+RECOUNTED = {"dory": (), "hrm": ("H_cycles", "L_cycles", "L_bp_cycles")}
 
 SINKS = ("gpt_oss", "granite_swa", "granitemoe_swa", "flint", "deepseek_v4", "hy_v4", "inkling2")
 SINKS_WHEN_SLIDING = ("mimo_v2_flash",)

@@ -2,19 +2,22 @@
 
 from dataclasses import replace
 
-from attnreg._specs.layers import Layer, Spec, StateSpec
+from attnreg._specs.layers import Layer, Spec
 from attnreg.hf._configs.attention import attention_spec
 from attnreg.hf._configs.keys import Keys
 from attnreg.hf._configs.layout import count_layers, layer_type
-from attnreg.hf._configs.needs import unread_needs
+from attnreg.hf._configs.loops import loop_needs, run_order
 from attnreg.hf._configs.state import state_spec
+from attnreg.hf._configs.unread import unread_keys
 
 
-def read_layers(keys: Keys) -> tuple[Layer, ...]:
-    layers = [_specs(keys.at(index)) for index in range(count_layers(keys))]
-    has_state = any(isinstance(spec, StateSpec) for specs in layers for spec in specs)
-    unread = unread_needs(keys, has_state=has_state)
-    return tuple(_layer(specs, unread) for specs in layers)
+def read_layers(keys: Keys, *, probed: bool) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
+    """The layers, and the keys that may change them in some way that was not read."""
+    specs = [_specs(keys.at(index)) for index in range(count_layers(keys))]
+    order, needs = run_order(keys.at(0), len(specs)), loop_needs(keys.at(0))
+    unread = () if probed else unread_keys(keys, specs)
+    needs += tuple(f"a key that attnreg cannot interpret ({each})" for each in unread)
+    return tuple(_layer(specs[index], needs) for index in order), unread
 
 
 def _specs(keys: Keys) -> list[Spec]:

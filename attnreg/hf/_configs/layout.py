@@ -7,7 +7,7 @@ from attnreg._errors import ConfigError
 from attnreg._specs.layers import MAX_LAYERS
 from attnreg._specs.validate import check_count
 from attnreg.hf._configs import families
-from attnreg.hf._configs.keys import Keys
+from attnreg.hf._configs.keys import LAYERS, Keys
 
 PATTERN = "hybrid_override_pattern"
 WINDOW = (
@@ -18,11 +18,13 @@ WINDOW = (
     "window_size",
 )
 CHUNK = "attention_chunk_size"
-_LAYERS = ("num_hidden_layers", "num_layers", "n_layers", "n_layer", "num_transformer_layers")
-_LISTS = ("layer_types", "layers_block_type", PATTERN, "attention_layers")
+LISTS = ("layer_types", "layers_block_type", PATTERN, "attention_layers")
 _FULL_EVERY = ("sliding_window_pattern", "global_attn_every_n_layers", "global_attn_every_n")
-# A list of layer types overrules these, so leaving them unread misses nothing.
-WINDOW_KEYS = (*WINDOW, *_FULL_EVERY, "use_sliding_window", "max_window_layers")
+_INDICES = ("attn_layer_indices", "full_attn_idxs")
+# Each says which layers have attention and which a state.
+PLACEMENTS = (*LISTS, *_INDICES, "full_attention_interval", "attn_layer_period", "attn_type_list")
+# They matter only to layers that slide, so leaving them unread misses nothing.
+WINDOW_KEYS = (*WINDOW, "use_sliding_window", "max_window_layers")
 
 
 class LayerType(NamedTuple):
@@ -54,38 +56,63 @@ LAYER_TYPES = {name: kind for kind, names in _SPELLINGS.items() for name in name
 def count_layers(keys: Keys) -> int:
     """How many layers the decoder has, without those that only draft tokens."""
     check_pattern(keys)
-    types = keys.get(*_LISTS)
+    types = keys.get(*LISTS)
     if types is not None and not isinstance(
-        types, str if keys.find(*_LISTS) == PATTERN else list | tuple
+        types, str if keys.find(*LISTS) == PATTERN else list | tuple
     ):
-        raise ConfigError(f"{keys.quote(*_LISTS)} does not list the layers' types")
-    count = len(types) if types and not keys.find(*_LAYERS) else keys.count(*_LAYERS)
+        raise ConfigError(f"{keys.quote(*LISTS)} does not list the layers' types")
+    if keys.is_kin(families.TWO_ATTENTIONS):
+        count = 2 * _double_layers(keys)
+    else:
+        count = len(types) if types and not keys.find(*LAYERS) else keys.count(*LAYERS)
+        _check_class_kept_count(keys, count)
     check_count("the number of layers", count, most=MAX_LAYERS)
     drafting = keys.optional_count("num_nextn_predict_layers") or 0
     if types and len(types) not in (count, count + drafting):
-        raise _miscount(keys, *_LISTS)
+        raise _miscount(keys, *LISTS)
     return count
+
+
+def _double_layers(keys: Keys) -> int:
+    """Engines differ on whether `num_hidden_layers` counts LongCat's layers or its attentions."""
+    if "num_layers" in keys.given:
+        return check_count("num_layers", keys.given["num_layers"])
+    _check_class_kept_count(keys, 2 * keys.count("num_layers"))
+    return keys.count("num_layers")
+
+
+def _check_class_kept_count(keys: Keys, count: int) -> None:
+    stated = Keys(keys.given)
+    # An encoder-decoder model states its encoder's.
+    differs_rightly = keys.family in families.RECOUNTED or keys.get("is_encoder_decoder")
+    if stated.get(*LAYERS) not in (None, count) and not differs_rightly:
+        raise ConfigError(
+            f"{stated.quote(*LAYERS)}, but transformers' {keys.family} class makes {count} "
+            "layers from its other keys and their defaults"
+        )
 
 
 def check_pattern(keys: Keys) -> None:
     """Refuse a pattern of the wrong length, which transformers would let win over the count."""
     pattern = keys.get(PATTERN)
-    if isinstance(pattern, str) and keys.get(*_LAYERS) not in (None, len(pattern)):
+    if isinstance(pattern, str) and keys.get(*LAYERS) not in (None, len(pattern)):
         raise _miscount(keys, PATTERN)
 
 
 def _miscount(keys: Keys, *names: str) -> ConfigError:
     listed = f"{keys.find(*names)} has {len(keys.get(*names))} entries"
-    return ConfigError(f"{listed}, but {keys.quote(*_LAYERS)}")
+    return ConfigError(f"{listed}, but {keys.quote(*LAYERS)}")
 
 
 def layer_type(keys: Keys) -> LayerType:
     """The type of `keys.layer`: as listed, or else as other keys imply."""
-    if not (types := keys.get(*_LISTS)):
+    if keys.is_kin(families.SLIDING_FLAGS) and keys.get("hybrid_layer_pattern"):
+        return LayerType("sliding" if keys.entry("hybrid_layer_pattern") else "full")
+    if not (types := keys.get(*LISTS)):
         return LayerType(state=True) if _is_state(keys) else LayerType(_implied_attention(keys))
     name = str(types[keys.layer])
     if name not in LAYER_TYPES:
-        return LayerType("full", needs=(f"layers of type {name!r} ({keys.find(*_LISTS)})",))
+        return LayerType("full", needs=(f"layers of type {name!r} ({keys.find(*LISTS)})",))
     listed = LAYER_TYPES[name]
     if listed.attention and keys.family in families.ALWAYS_SLIDING and keys.get(*WINDOW):
         return listed._replace(attention="sliding")
@@ -97,9 +124,23 @@ def _is_state(keys: Keys) -> bool:
         return (keys.layer + 1) % every != 0
     if period := keys.optional_count("attn_layer_period"):
         return bool(keys.layer % period != (keys.get("attn_layer_offset") or 0))
-    if isinstance(indices := keys.get("attn_layer_indices", "full_attn_idxs"), list):
+    if (indices := keys.indices(*_INDICES)) is not None:
         return keys.layer not in indices
+    if keys.is_kin(families.LAYER_GROUPS) and keys.get("layer_group_size"):
+        return not _ends_group(keys)
     return keys.entry("attn_type_list") == 0 or keys.family in families.ONLY_STATE
+
+
+def _ends_group(keys: Keys) -> bool:
+    if isinstance(keys.get("layer_group_size"), list):  # a 1 for each layer that keeps a state
+        return bool(keys.entry("layer_group_size") != 1)
+    size = keys.count("layer_group_size")
+    if keys.count(*LAYERS) % size:
+        raise ConfigError(
+            f"layer_group_size={size} does not divide {keys.quote(*LAYERS)}, and engines differ "
+            "on the layers that are left over; give layer_types"
+        )
+    return (keys.layer + 1) % size == 0
 
 
 def _implied_attention(keys: Keys) -> str:

@@ -1,35 +1,24 @@
 """What a config asks of attention beyond a spec's fields, in words and with its key."""
 
-import re
 from collections.abc import Iterator
 
 from attnreg.hf._configs import families
 from attnreg.hf._configs.keys import Keys
-from attnreg.hf._configs.layout import WINDOW_KEYS, LayerType
+from attnreg.hf._configs.layout import LayerType
 
 # Features, each with the keys that switch it on.
 _SWITCHES = {
     "ALiBi": ("alibi", "use_alibi", "attn_config.alibi"),
     "a relative position bias": ("relative_attention_num_buckets", "rel_extent"),
-    "cross attention": ("is_encoder_decoder", "add_cross_attention"),
+    "cross attention": ("is_encoder_decoder", "add_cross_attention", "cross_layer_interval"),
     "a bidirectional prefix": ("prefix_lm", "attn_config.prefix_lm"),
     "a dynamic mask": ("keep_window_size",),
     "dual chunk attention": ("dual_chunk_attention_config",),
     "block-sparse attention": ("sparse_config", "blocksparse_block_size"),
     "layers with parts left out": ("skip",),
 }
-_LOOPS = ("n_recurrent_loops", "loop_num_passes", "total_ut_steps")
 _INDEXER = ("index_topk", "index_topk_blocks", "indexer_budget")
 _SHARED_KV = ("num_kv_shared_layers", "kv_source_layers")
-
-# In a family that transformers lacks, these words in a key that was not read are a warning sign.
-_ATTENTION_WORDS = re.compile(
-    r"^(?!mtp_|context_)(.*_)?(window|swa|sliding|alibi|sinks?|mamba|ssm|hybrid|cla|blocksparse"
-    r"|bidirectional|(linear|sparse|local|cross|global)_att(n|ention)"
-    r"|att(n|ention)_(types?|pattern|scale|mode|hidden_size)"
-    r"|block_configs|per_layer_config|mixer_types)($|_)"
-)
-_STATE_WORDS = re.compile("mamba|ssm|linear_att")
 
 
 def attention_needs(keys: Keys, kind: LayerType) -> Iterator[str]:
@@ -43,12 +32,9 @@ def attention_needs(keys: Keys, kind: LayerType) -> Iterator[str]:
         yield f"ALiBi ({keys.quote('model_type')}, with no max_position_embeddings)"
     for feature, names in _SWITCHES.items():
         yield from (f"{feature} ({keys.quote(name)})" for name in names if keys.get(name))
-    if (keys.optional_count(*_LOOPS) or 1) > 1:
-        yield f"layers that run several times a step ({keys.quote(*_LOOPS)})"
     if keys.get("position_embedding_type") in ("alibi", "relative_key", "relative_key_query"):
         yield f"a position bias ({keys.quote('position_embedding_type')})"
-    crossing = keys.get("cross_attention_layers")
-    if isinstance(crossing, list) and keys.layer in crossing:
+    if keys.layer in (keys.indices("cross_attention_layers") or ()):
         yield "cross attention (cross_attention_layers)"
     if key := _bidirectional_key(keys):
         yield f"bidirectional attention ({keys.quote(key)})"
@@ -81,20 +67,3 @@ def _bidirectional_key(keys: Keys) -> str | None:
         "architectures": "ForMaskedLM" in str(keys.get("architectures")),
     }
     return next((key for key, found in signs.items() if found), None)
-
-
-def unread_needs(keys: Keys, *, has_state: bool) -> tuple[str, ...]:
-    """Once all layers are read: the other keys of an unknown family that may change attention."""
-    if keys.has_class:
-        return ()
-    known = {*keys.values, *WINDOW_KEYS}
-    unread = [
-        name
-        for name, value in keys.source.items()
-        if value and name.lstrip("_") not in known and _ATTENTION_WORDS.search(name)
-    ]
-    return tuple(
-        f"a key that attnreg cannot interpret ({keys.quote(name)})"
-        for name in unread
-        if not (has_state and _STATE_WORDS.search(name))
-    )

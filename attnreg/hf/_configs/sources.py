@@ -1,9 +1,11 @@
 """Finding a config's file, and reading it within limits."""
 
+import contextlib
 import difflib
 import json
 import os
 import re
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +37,34 @@ def find_file(name: str) -> Path:
     raise ModelError(f"there is no file or folder {name!r}{_nearest(path)}")
 
 
+def find_beside(name: str, file_name: str) -> Path | None:
+    """Another of the model's files, if it has one. `X_config.json` goes with `X_{file_name}`."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        path /= FILE_NAME
+    elif not os.path.exists(path):
+        with contextlib.suppress(Exception):  # most models have none
+            return _fetch(name, file_name)
+    if not path.name.endswith(FILE_NAME):
+        return None
+    path = path.with_name(path.name.removesuffix(FILE_NAME) + file_name)
+    return path if os.path.isfile(path) else None
+
+
+def _fetch(name: str, file_name: str) -> Path:
+    import huggingface_hub as hub
+
+    if not isinstance(hub.try_to_load_from_cache(name, file_name), str):
+        # With no network this fails at once, where a download retries for half a minute.
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, file_name))
+    return Path(hub.hf_hub_download(name, file_name))
+
+
 def _download(name: str) -> Path:
     try:
-        import huggingface_hub as hub
+        return _fetch(name, FILE_NAME)
     except ImportError:
         raise ModelError(INSTALL_HINT) from None
-    try:
-        if not isinstance(hub.try_to_load_from_cache(name, FILE_NAME), str):
-            # With no network this fails at once, where a download retries for half a minute.
-            hub.get_hf_file_metadata(hub.hf_hub_url(name, FILE_NAME))
-        return Path(hub.hf_hub_download(name, FILE_NAME))
     except Exception as error:
         raise ModelError(
             f"there is no file or folder {name!r}{_nearest(Path(name))}\n"
@@ -94,6 +114,8 @@ def checked_copy(value: Any, key: str = "", depth: int = 0) -> Any:
         return {str(name): checked_copy(value[name], str(name), depth + 1) for name in kept}
     if isinstance(value, list):
         return [checked_copy(item, key, depth + 1) for item in value]
+    if isinstance(value, Integral) and not isinstance(value, int):
+        value = int(value)  # transformers refuses NumPy's
     if isinstance(value, int) and value > MAX_LAYERS and _LENGTHS.search(key):
         raise ConfigError(f"{key} is {value:,}; the limit is {MAX_LAYERS:,}")
     return value
