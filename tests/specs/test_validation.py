@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import attnreg
+import attnreg.hf
 from attnreg import (
     AttentionSpec,
     Cache,
@@ -13,6 +14,7 @@ from attnreg import (
     StateSpec,
     StateTensor,
 )
+from tests.support.models import greedy, tiny_model
 from tests.support.toy import FULL, STATE, plan_for
 
 
@@ -152,6 +154,12 @@ NUMBERED = {
 @pytest.mark.parametrize("place", NUMBERED)
 def test_a_numpy_integer_serves_wherever_an_int_does(place, number):
     assert NUMBERED[place](number) == NUMBERED[place](int)
+
+
+def test_a_numpy_integer_serves_as_max_new_tokens():
+    model, prompts = tiny_model("llama"), [[1, 2, 3]]
+    result = attnreg.hf.generate(model, prompts, max_new_tokens=np.int64(3), mode="NONE")
+    assert result.token_ids == greedy(model, prompts, 3)
 
 
 def test_numpy_arrays_and_floats_serve_too():
