@@ -1,15 +1,20 @@
 """Models that nobody listed, and models changed on purpose: right tokens, or the cause."""
 
+import inspect
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 from transformers import AutoModel, AutoModelForSeq2SeqLM, T5Config
+from transformers.integrations import use_kernel_func_from_hub_with_fallback
 from transformers.masking_utils import create_causal_mask
 from transformers.models.llama import modeling_llama
 
 from attnreg import AttnregWarning, GraphMode, ModelError, PlanError, StepError
 from attnreg.hf import Engine, generate
 from attnreg_backends.reference import ReferenceBackend
-from tests.support.models import WINDOW, greedy, random_prompts, tiny_config, tiny_model
+from tests.support.models import VOCAB, WINDOW, greedy, random_prompts, tiny_config, tiny_model
 from tests.support.plugins import make_plugin, registry_of
 
 PROMPTS = random_prompts(1, 14, 4)
@@ -26,6 +31,20 @@ LONGROPE = {
     "original_max_position_embeddings": 19,
 }
 PHI_3 = {"head_dim": 8, "original_max_position_embeddings": 19}
+PHIMOE = {
+    **EXPERTS,
+    "head_dim": 8,
+    "rope_parameters": {**LONGROPE, "short_mscale": 1.4, "long_mscale": 0.5},
+}
+GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": WINDOW,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": VOCAB,
+    "hidden_size_per_layer_input": 8,
+}
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
 
 
@@ -45,6 +64,8 @@ def around(module, change):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
         ("opt", {"ffn_dim": 48}),
         ("gemma", {}),
+        ("gemma4_text", GEMMA_4),
+        ("phimoe", EXPERTS),
         ("granite", {"attention_multiplier": 0.5, "logits_scaling": 4.0}),
         ("cohere", {}),
         ("falcon_h1", MAMBA),
@@ -78,6 +99,7 @@ def test_a_mixer_that_resumes_only_for_one_token_gets_them_one_by_one():
     [
         ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 19}, "dynamic RoPE"),
         ("phi3", {**PHI_3, "rope_parameters": LONGROPE}, "longrope"),
+        ("phimoe", PHIMOE, "longrope"),
         ("llama4_text", {**LLAMA_4, "intermediate_size_mlp": 48}, "attn_temperature_tuning"),
         ("gpt2", {"max_position_embeddings": 19}, "no positions past that"),
     ],
@@ -103,6 +125,7 @@ def test_plain_rope_runs_past_the_declared_length():
         ("llama", {"is_causal": False}, "bidirectional"),
         ("xglm", {"ffn_dim": 48}, "0 calls to transformers' attention interface"),
         ("rwkv", {}, "declares a state in layers"),
+        ("zaya", {"num_experts": 4}, "ZayaCCAProjection keeps a state and returns several values"),
         ("roberta", {"is_decoder": True}, "differ from those of its own eager attention"),
     ],
 )
@@ -145,13 +168,21 @@ def test_a_window_that_the_model_does_not_use_is_refused():
             "neither full, sliding nor chunked",
         ),
         (lambda **given: create_causal_mask(**given) - 1, "a mask or a bias of its own"),
+        (lambda **given: create_causal_mask(**given).sub_(1), "a mask or a bias of its own"),
+        (lambda **given: create_causal_mask(**given).mT, "a mask or a bias of its own"),
     ],
-    ids=["far-window", "bias"],
+    ids=["far-window", "bias", "bias-in-place", "transposed"],
 )
 def test_a_mask_that_no_spec_describes_is_refused(monkeypatch, make_mask, cause):
     monkeypatch.setattr(modeling_llama, "create_causal_mask", make_mask)
     with pytest.raises(ModelError, match=cause):
         run(tiny_model("llama"))
+
+
+def test_a_full_slice_of_a_mask_is_still_that_mask_in_inference_mode():
+    model = tiny_model("gemma4_text", **GEMMA_4)
+    with torch.inference_mode():
+        assert run(model).token_ids == greedy(model, PROMPTS, NEW)
 
 
 def test_an_unknown_argument_to_attention_is_refused():
@@ -192,8 +223,30 @@ def test_a_head_that_needs_the_token_ids_is_refused():
     model.register_forward_hook(
         lambda _, args, kwargs, out: kwargs["input_ids"].shape and out, with_kwargs=True
     )
-    with pytest.raises(ModelError, match="KeyError: 'input_ids'"):
+    with pytest.raises(ModelError, match=r"given only the hidden states \(KeyError: 'input_ids'"):
         run(model)
+
+
+def test_a_model_that_fails_by_itself_is_refused_with_the_module_at_fault():
+    model = tiny_model("llama")
+    model.model.layers[1].mlp.up_proj = torch.nn.Linear(3, 48)
+    with pytest.raises(ModelError, match=r"layers\.1\.mlp\.up_proj failed .* own eager attention"):
+        run(model)
+
+
+def test_gpu_kernels_that_transformers_has_found_are_not_called_on_the_cpu(monkeypatch):
+    def kernel(*args, **kwargs):
+        raise RuntimeError("0 active drivers")
+
+    model = tiny_model("qwen3_next")
+    expected, code = greedy(model, PROMPTS, NEW), sys.modules[type(model).__module__]
+    monkeypatch.setitem(sys.modules, "gpu_kernels", SimpleNamespace(rule=kernel))
+    for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+        bind = use_kernel_func_from_hub_with_fallback("rule", "gpu_kernels")
+        monkeypatch.setattr(code, name, bind(inspect.unwrap(getattr(code, name))))
+    assert run(model).token_ids == expected
+    with pytest.raises(RuntimeError, match="0 active drivers"):
+        greedy(model, PROMPTS, NEW)
 
 
 def test_a_backend_that_computes_something_else_is_caught():

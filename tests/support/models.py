@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -97,6 +98,16 @@ def tiny_model(family, **changes):
             elif name.endswith(("sinks", "bias")):
                 weight.normal_(std=0.5)
     return model.eval()
+
+
+def lora(**changes):
+    """A LoRA that changes the tokens from the start. Skips the test without peft."""
+    settings = {"r": 4, "target_modules": ["q_proj", "v_proj"], "init_lora_weights": False}
+    return pytest.importorskip("peft").LoraConfig(task_type="CAUSAL_LM", **settings | changes)
+
+
+def with_adapter(model, config):
+    return pytest.importorskip("peft").get_peft_model(model, config).eval()
 
 
 def llama_1b(device="cuda", dtype=torch.bfloat16, **changes):

@@ -48,6 +48,11 @@ def run_baseline(model: Any, token_ids: torch.Tensor) -> Baseline:
             names = inspect.signature(forward).parameters if args[1:] else ()
             for keyword, value in (*zip(names, args, strict=False), *kwargs.items()):
                 if isinstance(value, Cache) and state_places(value, layer):
+                    if not isinstance(output, torch.Tensor):
+                        raise ModelError(
+                            f"{type(module).__name__} keeps a state and returns several values; "
+                            "a state layer must return one tensor, of its input's shape"
+                        )
                     mixers[module] = StateMixer(forward, value, keyword, layer)
         return output
 

@@ -27,10 +27,18 @@ class Reach(NamedTuple):
 def marked_mask(
     *, q_length: int, mask_function: Any, dtype: Any, device: Any = None, **options: Any
 ) -> torch.Tensor:
-    """Stands in for transformers' mask, and carries its `reach`. What is made from it does not."""
-    mask = torch.zeros((1, 1, q_length, q_length), dtype=dtype, device=device)
+    """Stands in for transformers' mask, and carries its `reach`."""
+    with torch.inference_mode(False):  # so that views know their base, and writes are counted
+        mask = torch.zeros((1, 1, q_length, q_length), dtype=dtype, device=device)
     vars(mask)["reach"] = _reach(mask_function, options.get("local_size"), mask.device)
     return mask
+
+
+def marked_source(mask: torch.Tensor) -> torch.Tensor | None:
+    """The marked mask of which this is the whole, unchanged. Gemma 4 passes on a full slice."""
+    source = mask if mask._base is None else mask._base
+    is_intact = "reach" in vars(source) and mask.is_set_to(source) and not source._version
+    return source if is_intact else None
 
 
 def _reach(

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -16,11 +17,13 @@ from attnreg.hf._adapter import attention
 from attnreg.hf._adapter.baseline import run_baseline
 from attnreg.hf._adapter.experts import choose_experts
 from attnreg.hf._adapter.host_reads import find_host_readers, reads_host
+from attnreg.hf._adapter.kernels import avoid_gpu_kernels
 from attnreg.hf._adapter.mixers import RecurrentCall
 from attnreg.hf._adapter.modules import clone, tensors
 from attnreg.hf._adapter.positions import freeze_positions
 from attnreg.hf._adapter.probe import TOLERANCE, run_probe
 from attnreg.hf._adapter.specs import attention_spec, combine, declared_specs
+from attnreg.hf._adapter.wrappers import check_wrapper, unwrap
 from attnreg.hf._configs import read_config
 
 SAMPLE_TOKENS = 5
@@ -33,7 +36,7 @@ class AdaptedModel:
         layers: Its specs.
         mixers: Its state layers' code.
         limit: The longest request that it can run rightly, if there is one.
-        end_tokens: The ids that end a request.
+        declared: What its config says.
         sample: A short prompt.
         sample_logits: What transformers makes of that prompt.
 
@@ -43,32 +46,48 @@ class AdaptedModel:
 
     def __init__(self, model: Any) -> None:
         self.name = type(model).__name__
-        with self._refusing():
-            _check_model(model)
-            declared = read_config(model.config, probed=True)
+        self._source = model
+        self._names: dict[torch.nn.Module, str] = {}
+        with self._refusing("while it was copied"):
+            inner = unwrap(model)
+            _check_model(inner)
+            self.declared = declared = read_config(inner.config, probed=True)
             declared_attention, declared_state = declared_specs(declared.layers)
-            self.device, self.dtype = model.device, model.dtype
-            self.vocab_size: int = model.get_input_embeddings().weight.shape[0]
-            self.end_tokens = _end_tokens(model)
-            self._model = clone(model)
+            self.device, self.dtype = inner.device, inner.dtype
+            self.vocab_size: int = inner.get_input_embeddings().weight.shape[0]
+            wrapper = clone(model)
+            self._model = unwrap(wrapper)
             self._names = {module: name for name, module in self._model.named_modules()}
             self.limit = freeze_positions(self._model, declared.max_seq_len)
+            if self.device.type == "cpu":
+                avoid_gpu_kernels(self._model)
 
+        with self._refusing("on a sample prompt, under transformers' own eager attention"):
             spread = torch.arange(1, SAMPLE_TOKENS + 1) * self.vocab_size // (SAMPLE_TOKENS + 2)
             self.sample, self._ids = spread.tolist(), spread.to(self.device)
             self._baseline = run_baseline(self._model, self._ids)
             self.sample_logits = self._baseline.logits
+            if wrapper is not self._model:
+                check_wrapper(wrapper, self._ids, self.sample_logits)
+        with self._refusing("when its state layers were run on their own"):
             self.mixers = {mixer.layer: mixer for mixer in self._baseline.mixers.values()}
             self._check_mixers(declared_state)
+        with self._refusing("when it was run with no cache of transformers'"):
             states = {layer: mixer.spec for layer, mixer in self.mixers.items()}
             self.layers = combine(len(declared.layers), self._bind(declared_attention), states)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The ids that end a request, as the model has them now."""
+        tokens = self._source.generation_config.eos_token_id
+        return [] if tokens is None else torch.as_tensor(tokens).flatten().tolist()
 
     def split(self, step_tokens: int) -> list[str]:
         """Part the body from the head. Returns the names of the modules that run between graphs."""
         body: Any = self._baseline.body
         # Some models read their token ids, only to warn of padding, and we have none.
         body.warn_if_padding_and_no_attention_mask = lambda *_: None
-        with self._refusing():
+        with self._refusing("when it was run on packed tokens, with no mask"):
             choose_experts(self._model, step_tokens)
             readers = find_host_readers(body, self._rehearse, SAMPLE_TOKENS, self.device)
             for module in readers:
@@ -76,8 +95,9 @@ class AdaptedModel:
                     raise ModelError(f"{self._names[module]} follows the batch's longest request")
                 module.forward = functools.partial(attnreg.eagerly, module.forward)
             readers += self._mixers_that_read()
+        with self._refusing("when its head was given only the hidden states"):
             self._body, body.forward = body.forward, self._hand_back
-            self.logits(self._baseline.hidden[0])  # a head that needs more than this is refused
+            self.logits(self._baseline.hidden[0])
         return [self._names[module] for module in readers]
 
     def forward(self, *, positions: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
@@ -143,15 +163,24 @@ class AdaptedModel:
         ]
 
     @contextlib.contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _refusing(self, when: str) -> Iterator[None]:
         try:
             with torch.no_grad():
                 yield
         except torch.OutOfMemoryError:
             raise
+        except ModelError as error:
+            raise ModelError(f"cannot run {self.name}: {error}") from error
         except Exception as error:
-            cause = error if isinstance(error, ModelError) else f"it raised {describe(error)}"
+            cause = f"{self._raiser(error)} failed {when} ({describe(error)})"
             raise ModelError(f"cannot run {self.name}: {cause}") from error
+
+    def _raiser(self, error: Exception) -> str:
+        """The innermost module that was running."""
+        names = {id(module): name for module, name in self._names.items()}
+        frames = traceback.walk_tb(error.__traceback__)
+        running = [names.get(id(frame.f_locals.get("self"))) for frame, _ in frames]
+        return next(filter(None, reversed(running)), "it")
 
 
 def _arguments(token_ids: torch.Tensor, positions: torch.Tensor) -> dict[str, Any]:
@@ -161,11 +190,6 @@ def _arguments(token_ids: torch.Tensor, positions: torch.Tensor) -> dict[str, An
         "use_cache": False,
         "return_dict": True,
     }
-
-
-def _end_tokens(model: Any) -> list[int]:
-    tokens = model.generation_config.eos_token_id
-    return [] if tokens is None else torch.as_tensor(tokens).flatten().tolist()
 
 
 def _check_model(model: Any) -> None:

@@ -3,20 +3,52 @@
 import contextlib
 import copy
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 
 from attnreg._runner.verify import row_errors
+from attnreg.hf._adapter.contents import contents
 
 
 def clone(model: nn.Module) -> Any:
-    """New modules and configs, in evaluation mode, around the same parameters and buffers."""
-    shared: dict[int, Any] = {id(tensor): tensor for tensor in tensors(model)}
-    return copy.deepcopy(model, shared).eval()
+    """New modules and configs around the same tensors, in evaluation mode and not compiled."""
+    memo: dict[int, Any] = {
+        id(each): each for _, each in contents(model) if isinstance(each, torch.Tensor)
+    }
+    for module in reversed(list(model.modules())):
+        if isinstance(module, OptimizedModule):
+            memo[id(module)] = copy.deepcopy(module._orig_mod, memo)
+    cloned = copy.deepcopy(model, memo)
+    for module in cloned.modules():
+        # A compiled method is a function, which a copy leaves bound to the original module.
+        for name, method in _compiled_methods(module).items():
+            setattr(module, name, copy.deepcopy(method, memo))
+    return cloned.eval()
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether `torch.compile` has been applied to any part of it."""
+    return any(
+        isinstance(module, OptimizedModule)
+        or module._compiled_call_impl is not None
+        or _compiled_methods(module)
+        for module in model.modules()
+    )
+
+
+def _compiled_methods(module: nn.Module) -> dict[str, Callable[..., Any]]:
+    functions = {name: each for name, each in vars(module).items() if inspect.isfunction(each)}
+    return {
+        name: innermost_fn(each)
+        for name, each in functions.items()
+        if innermost_fn(each) is not each
+    }
 
 
 def tensors(model: nn.Module) -> Iterator[torch.Tensor]:

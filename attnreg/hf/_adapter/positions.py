@@ -4,6 +4,7 @@ Packed requests would change each other's answers there. Below that length the e
 so it is frozen in that form and the length becomes a limit.
 """
 
+import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,10 +20,26 @@ def freeze_positions(model: Any, declared_len: int | None) -> LengthLimit | None
     """Make each token's encoding depend on its own position only. Returns the tightest limit."""
     limits = []
     for module in model.modules():
-        limits += [*_freeze_rope(module), *_freeze_temperature(module)]
+        limits += [*_freeze_phimoe(module), *_freeze_rope(module), *_freeze_temperature(module)]
     if declared_len and not getattr(model.config.get_text_config(), "rope_parameters", None):
         limits.append(LengthLimit(declared_len, "it has no positions past that"))
     return min(limits, default=None)
+
+
+def _freeze_phimoe(module: Any) -> Iterator[LengthLimit]:
+    """It builds its frequencies on the host at each call, and picks a scale by the length."""
+    if type(module).__name__ != "PhimoeRotaryEmbedding":
+        return
+    rope = module.config.rope_parameters
+    frequencies, scale = module.rope_init_fn(module.config)
+    frequencies = frequencies.to(module.inv_freq.device)
+    if rope["rope_type"] != "default":
+        scale = rope["short_mscale"]
+        reason = f"past that its {rope['rope_type']} RoPE follows the batch's longest request"
+        yield LengthLimit(rope["original_max_position_embeddings"], reason)
+    module.config = copy.copy(module.config)
+    module.config.rope_parameters = {**rope, "rope_type": "default"}
+    module.rope_type, module.rope_init_fn = "default", lambda _: (frequencies, scale)
 
 
 def _freeze_rope(module: Any) -> Iterator[LengthLimit]:

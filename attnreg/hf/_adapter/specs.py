@@ -8,7 +8,7 @@ from torch import nn
 
 from attnreg._errors import ModelError
 from attnreg._specs.layers import AttentionSpec, Layer, Spec, StateSpec, group_layers
-from attnreg.hf._adapter.masks import Reach
+from attnreg.hf._adapter.masks import Reach, marked_source
 from attnreg.hf._adapter.probe import ProbedCall
 
 _HONOURED = {"scaling", "softcap", "s_aux", "is_causal"}
@@ -66,8 +66,8 @@ def _reach(name: str, call: ProbedCall) -> Reach:
     if call.mask is None:
         is_causal = call.options.get("is_causal", getattr(call.module, "is_causal", False))
         reach = Reach(call.options.get("sliding_window")) if is_causal else None
-    elif "reach" in vars(call.mask):
-        reach = vars(call.mask)["reach"]
+    elif (source := marked_source(call.mask)) is not None:
+        reach = vars(source)["reach"]
     else:
         raise ModelError(f"{name} makes a mask or a bias of its own")
     if reach is None:

@@ -1,0 +1,80 @@
+"""Keeping a model on the CPU away from GPU kernels.
+
+If fla, mamba-ssm or causal-conv1d is installed, transformers 5.17 calls its kernels whatever the
+device. It binds them to global names at import, so the clone's methods get globals of their own.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+
+def avoid_gpu_kernels(model: nn.Module) -> None:
+    """Make its modules call transformers' PyTorch forms of those kernels."""
+    copies: dict[FunctionType, Callable[..., Any] | None] = {}
+
+    def without_kernels(function: object) -> Callable[..., Any] | None:
+        """A copy, if it reaches a kernel through its closure or its file's other functions."""
+        if isinstance(function, nn.Module):  # the `kernels` package turns functions into modules
+            forward = without_kernels(getattr(function.forward, "__func__", None))
+            return MethodType(forward, function) if forward else None
+        if not isinstance(function, FunctionType):
+            return None
+        if function not in copies:
+            copies[function] = None  # ends a recursion
+            copies[function] = _torch_form(function) or _rebound(function, without_kernels)
+        return copies[function]
+
+    methods = {
+        kind: {name: without_kernels(inspect.getattr_static(kind, name)) for name in dir(kind)}
+        for kind in set(map(type, model.modules()))
+    }
+    for module in model.modules():
+        for name, function in methods[type(module)].items():
+            if function:
+                vars(module).setdefault(name, MethodType(function, module))
+
+
+def _torch_form(function: FunctionType) -> Callable[..., Any] | None:
+    """What `use_kernel_func_from_hub_with_fallback` falls back to, if it has found a kernel."""
+    bound = _closure(function)
+    plain: Callable[..., Any] | None = bound.get("torch_function")
+    if plain is None or bound.get("implementation", plain) is plain:
+        return None
+    known = inspect.signature(plain).parameters
+    if "kwargs" in known:
+        return plain
+    return lambda *args, **kwargs: plain(*args, **{k: v for k, v in kwargs.items() if k in known})
+
+
+def _rebound(function: FunctionType, replace: Callable[[object], object]) -> FunctionType | None:
+    """A copy that uses the replacements of what it refers to, if there are any."""
+    code, names = function.__code__, function.__globals__
+    used = {name: names.get(name) for name in code.co_names}
+    file = names.get("__name__")
+    in_file = {
+        name: each
+        for name, each in used.items()
+        if isinstance(each, nn.Module) or (inspect.isfunction(each) and each.__module__ == file)
+    }
+    new_names = {name: new for name, old in in_file.items() if (new := replace(old))}
+    cells = {k: CellType(new) for k, old in _closure(function).items() if (new := replace(old))}
+    if not (new_names or cells):
+        return None
+    closure = tuple(map(cells.get, code.co_freevars, function.__closure__ or ()))
+    copy = FunctionType(code, names | new_names, None, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    vars(copy).update(vars(function))
+    return copy
+
+
+def _closure(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # the cell is empty
+            values[name] = cell.cell_contents
+    return values
