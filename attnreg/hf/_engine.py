@@ -1,15 +1,19 @@
 """Greedy generation through a plan: a worked example and a test bed, not a server."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Concatenate, ParamSpec, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
 from attnreg._contract.cache import Cache
 from attnreg._contract.driver import Driver
-from attnreg._errors import ConfigError, ModelError
+from attnreg._errors import AttnregWarning, ConfigError, ModelError, StepError
 from attnreg._metadata.batch import Batch, HostInts, IntArray
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
@@ -18,11 +22,15 @@ from attnreg._runner.inputs import TokenInput
 from attnreg._runner.runner import Runner
 from attnreg.hf._adapter.model import AdaptedModel
 from attnreg.hf._adapter.modules import row_error
+from attnreg.hf._changes import ModelWatch
 from attnreg.hf._job import Job, check_ids
 from attnreg.hf._scheduler import Scheduler, Turn
+from attnreg.hf._settings import warn_of_generation_config, warn_of_model_settings
 from attnreg.hf._sizing import default_pages, make_config
 
 Prompts: TypeAlias = Sequence[HostInts]
+P = ParamSpec("P")
+R = TypeVar("R")
 
 # By the cache's dtype. Rounding adds up over a deep model; a wrong computation is far above it.
 TOLERANCE = {"float32": 5e-3, "float16": 0.05, "bfloat16": 0.25}
@@ -44,13 +52,30 @@ class Generation:
     plan: Plan
 
 
+def _guarded(
+    method: "Callable[Concatenate[Engine, P], R]",
+) -> "Callable[Concatenate[Engine, P], R]":
+    """Let in one thread at a time, and none once the model is seen to have changed."""
+
+    @functools.wraps(method)
+    def guarded(engine: "Engine", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with engine._lock:
+            engine._check_open()
+            if change := engine._watch.poll():
+                raise StepError(f"{change}; call the engine's recapture()")
+            return method(engine, *args, **kwargs)
+
+    return guarded
+
+
 class Engine:
     """A transformers model with its plan, cache and graphs, ready for any number of calls.
 
-    It shares the model's weights, runs it in evaluation mode, and never changes it.
+    It shares the model's weights, runs it in evaluation mode, and never changes it. Calls from
+    several threads run one after another.
 
     Args:
-        model: A causal language model on one device.
+        model: A causal language model on one device. It may be compiled, or wrapped by PEFT.
         fit: Prompts and `max_new_tokens`. Limits, capture sizes and the cache that are not given
             then follow from that one job.
         num_pages: The cache's size. By default it holds the largest batch, within half of the
@@ -61,7 +86,6 @@ class Engine:
 
     Attributes:
         plan: What was resolved.
-        runner: What runs it. It returns hidden states.
         num_pages: Page ids run from 0 up to this.
 
     Raises:
@@ -78,49 +102,41 @@ class Engine:
         driver: Driver | None = None,
         **config: Any,
     ) -> None:
-        self._model = adapted = AdaptedModel(model)
-        device = adapted.device
-        job = Job.of(*fit, adapted.vocab_size) if fit else None
-        wanted = make_config(adapted, config, job)
-        if driver is None and wanted.device.platform != device.type:
-            raise ConfigError(f"device is {wanted.device.name}, and the model is on {device}")
-        wanted = replace(wanted, uncapturable=adapted.split(wanted.step_tokens))
-        registry = registry_or_installed(registry)
-        self.plan = resolve(adapted.layers, wanted, registry=registry)
-        self.num_pages = default_pages(self.plan, device, job) if num_pages is None else num_pages
-        with torch.accelerator.device_index(device.index if device.type != "cpu" else None):
-            self.runner = Runner(
-                self.plan,
-                adapted.forward,
-                Cache.allocate(self.plan, self.num_pages, device=device),
-                inputs={"token_ids": TokenInput(torch.int64)},
-                mixers=adapted.mixers,
-                registry=registry,
-                driver=driver,
-            )
-        try:
-            self._check_against_transformers()
-        except BaseException:
-            self.close()
-            raise
+        self._source, self._options, self._driver = model, config, driver
+        self._registry, self._given_pages = registry_or_installed(registry), num_pages
+        self._lock, self._closed = threading.RLock(), False
+        self._runner: Runner | None = None
+        adapted = AdaptedModel(model)
+        self._job = Job.of(*fit, adapted.vocab_size) if fit else None
+        self._capture(adapted, self._resolve(adapted), None)
+
+    @property
+    def runner(self) -> Runner:
+        """What runs the plan. It returns hidden states. `recapture` makes a new one."""
+        if self._runner is None:
+            raise StepError("the last recapture() failed; call it again")
+        return self._runner
 
     def generate(self, prompts: Prompts, *, max_new_tokens: int) -> Generation:
         """Continue each list of token ids greedily, up to the model's end token if one comes.
 
+        If the model has changed since capture, this warns and calls `recapture` first. It also
+        warns of settings in the model's generation config that it does not apply.
+
         Raises:
             StepError: A prompt is empty, too long, or has an id outside the vocabulary.
         """
-        job = Job.of(prompts, max_new_tokens, self._model.vocab_size)
-        scheduler = Scheduler(job, self.plan, self.num_pages, self._model.end_tokens)
-        before = dict(self.runner.stats.steps)
-        while turn := scheduler.next_turn():
-            if turn.slots.size:
-                scheduler.accept(turn, self._sample(turn))
-            else:
-                self.runner.run(turn.batch, token_ids=turn.token_ids)
-        steps = {mode: count - before[mode] for mode, count in self.runner.stats.steps.items()}
-        return Generation(scheduler.results, steps, self.plan)
+        with self._lock:
+            self._check_open()
+            if change := self._watch.search():
+                message = f"{change}, so the engine captures its graphs again"
+                warnings.warn(message, AttnregWarning, stacklevel=2)
+                self.recapture()
+            job = Job.of(prompts, max_new_tokens, self._model.vocab_size)
+            warn_of_generation_config(self._source.generation_config)
+            return self._run(job)
 
+    @_guarded
     @torch.inference_mode()
     def step(
         self, batch: Batch, token_ids: HostInts | torch.Tensor, *, rows: HostInts | None = None
@@ -135,6 +151,9 @@ class Engine:
 
         Returns:
             `[rows, vocabulary]` logits.
+
+        Raises:
+            StepError: The batch is not valid, or the model is seen to have changed since capture.
         """
         if not isinstance(token_ids, torch.Tensor):
             token_ids = check_ids("token_ids", token_ids, self._model.vocab_size)
@@ -145,15 +164,85 @@ class Engine:
             hidden = hidden[torch.from_numpy(rows).to(hidden.device, non_blocking=True)]
         return self._model.logits(hidden)
 
+    def recapture(self) -> None:
+        """Adapt the model as it is now, resolve and capture again.
+
+        If the plan and the device are the same, the cache and its contents stay. Otherwise there is
+        a new, empty cache. If this fails, a later call may still succeed.
+        """
+        with self._lock:
+            self._check_open()
+            model = AdaptedModel(self._source)
+            plan = self._resolve(model)
+            is_same = (plan, model.device) == (self.plan, self._model.device)
+            cache = self._runner.cache if self._runner and is_same else None
+            self._stop()
+            if cache is None:
+                self._runner = None  # lets go of the old cache, to make room for the new one
+            self._capture(model, plan, cache)
+
     def close(self) -> None:
         """Release the graphs and their buffers. The cache goes with this object."""
-        self.runner.close()
+        with self._lock:
+            self._closed = True
+            self._stop()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StepError("close() has been called")
+
+    def _resolve(self, model: AdaptedModel) -> Plan:
+        config = make_config(model, self._options, self._job)
+        if self._driver is None and config.device.platform != model.device.type:
+            raise ConfigError(f"device is {config.device.name}, and the model is on {model.device}")
+        config = replace(config, uncapturable=model.split(config.step_tokens))
+        warn_of_model_settings(self._source, model.declared, config)
+        return resolve(model.layers, config, registry=self._registry)
+
+    def _capture(self, model: AdaptedModel, plan: Plan, cache: Cache | None) -> None:
+        device = model.device
+        with torch.accelerator.device_index(device.index if device.type != "cpu" else None):
+            if cache is None:
+                given = self._given_pages
+                self.num_pages = default_pages(plan, device, self._job) if given is None else given
+                cache = Cache.allocate(plan, self.num_pages, device=device)
+            self._runner = Runner(
+                plan,
+                model.forward,
+                cache,
+                inputs={"token_ids": TokenInput(torch.int64)},
+                mixers=model.mixers,
+                registry=self._registry,
+                driver=self._driver,
+            )
+        self.plan, self._model, self._watch = plan, model, ModelWatch(self._source)
+        try:
+            self._check_against_transformers()
+        except BaseException:
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
+        self._watch.expire("the last recapture() failed")
+        if self._runner:
+            self._runner.close()
+
+    def _run(self, job: Job) -> Generation:
+        scheduler = Scheduler(job, self.plan, self.num_pages, self._model.end_tokens)
+        before = dict(self.runner.stats.steps)
+        while turn := scheduler.next_turn():
+            if turn.slots.size:
+                scheduler.accept(turn, self._sample(turn))
+            else:
+                self.runner.run(turn.batch, token_ids=turn.token_ids)
+        steps = {mode: count - before[mode] for mode, count in self.runner.stats.steps.items()}
+        return Generation(scheduler.results, steps, self.plan)
 
     def _sample(self, turn: Turn) -> IntArray:
         """Within a turn, tokens are fed back on the device, which so never waits for the host."""
@@ -170,9 +259,10 @@ class Engine:
         sample = model.sample[: min(config.max_seq_len, self.num_pages * page_size)]
         table, chunk = [list(range(-(-len(sample) // page_size)))], min(2, config.step_tokens)
         logits = []
-        for start in range(0, len(sample), chunk):
-            tokens = sample[start : start + chunk]
-            logits.append(self.step(Batch([len(tokens)], [start], table, [0]), tokens))
+        with _restoring(self.runner.cache, pages=len(table[0])):
+            for start in range(0, len(sample), chunk):
+                tokens = sample[start : start + chunk]
+                logits.append(self.step(Batch([len(tokens)], [start], table, [0]), tokens))
         error = float(row_error(torch.cat(logits), model.sample_logits[: len(sample)]))
         if not error <= TOLERANCE.get(config.kv_dtype, FP8_TOLERANCE):
             backends = ", ".join(self.plan.workspaces)
@@ -183,13 +273,27 @@ class Engine:
         self.runner.stats.reset_steps()
 
 
+@contextlib.contextmanager
+def _restoring(cache: Cache, pages: int) -> Iterator[None]:
+    """Put back what the first pages and the first slot held."""
+    used = [each[:pages] for kv in cache.kv.values() for each in (kv.keys, kv.values)]
+    used += [each[:1] for state in cache.state.values() for each in state]
+    saved = [each.clone() for each in used]
+    try:
+        yield
+    finally:
+        with torch.inference_mode():
+            for tensor, values in zip(used, saved, strict=True):
+                tensor.copy_(values)
+
+
 def generate(model: Any, prompts: Prompts, *, max_new_tokens: int, **config: Any) -> Generation:
     """Resolve, capture, continue each prompt greedily, and release everything.
 
     The model is left as it was. To capture once for many calls, use an `Engine`.
 
     Args:
-        model: A causal language model on one device.
+        model: As for `Engine`.
         prompts: Lists of token ids.
         max_new_tokens: The most tokens to add to each. The model's end token stops one sooner.
         **config: As for `Engine`. Limits that are not given follow from the prompts.

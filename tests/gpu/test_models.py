@@ -140,3 +140,20 @@ def test_a_module_that_waits_for_the_device_runs_between_graphs(stall):
         result = generate(model, prompts, max_new_tokens=6, backend="triton")
     assert result.token_ids == greedy(model, prompts, 6)
     assert result.steps == {"FULL": 0, "PIECEWISE": 6, "NONE": 0}
+
+
+@pytest.mark.filterwarnings("ignore:the model has changed")
+def test_an_engine_follows_weights_that_are_given_new_memory():
+    model, prompts = tiny_model("llama").to(DEVICE), random_prompts(7, 2)
+    with Engine(model, **LIMITS, **SIZES) as engine:
+        weight = model.model.layers[1].mlp.down_proj.weight
+        weight.data = torch.randn_like(weight)
+        with pytest.raises(attnreg.StepError, match=r"recapture\(\)"):
+            engine.step(Batch([7], [0], [[0]]), prompts[0])
+        assert engine.generate(prompts, max_new_tokens=5).token_ids == greedy(model, prompts, 5)
+
+
+def test_phimoe_s_rotary_embedding_is_captured():
+    model = tiny_model("phimoe", num_local_experts=4, num_experts_per_tok=2).to(DEVICE)
+    prompts = random_prompts(7, 2)
+    assert generate(model, prompts, max_new_tokens=5).token_ids == greedy(model, prompts, 5)

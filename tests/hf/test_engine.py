@@ -4,7 +4,9 @@ import contextlib
 import gc
 import subprocess
 import sys
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -113,6 +115,36 @@ def test_a_step_gives_logits_for_the_rows_asked_for(model):
             engine.step(batch, [5, 6, 7, 8], rows=[4])
         with pytest.raises(StepError, match=f"token_ids has {VOCAB}"):
             engine.step(batch, [5, 6, 7, VOCAB])
+
+
+@pytest.mark.parametrize("second", ["generate", "step", "recapture", "close"])
+def test_a_second_thread_waits_for_the_call_in_progress(second):
+    model, inside, go_on = tiny_model("llama"), threading.Event(), threading.Event()
+    expected, holds = greedy(model, PROMPTS, 4), []
+
+    def hold(*_):
+        if holds and holds.pop():
+            inside.set()
+            go_on.wait(10)
+
+    model.lm_head.register_forward_hook(hold)
+    with Engine(model, **SMALL) as engine, ThreadPoolExecutor(2) as pool:
+        calls = {
+            "generate": lambda: engine.generate(PROMPTS[::-1], max_new_tokens=4).token_ids,
+            "step": lambda: engine.step(Batch([2], [0], [[engine.num_pages - 1]]), [9, 9]),
+            "recapture": engine.recapture,
+            "close": engine.close,
+        }
+        holds.append(True)
+        first = pool.submit(engine.generate, PROMPTS, max_new_tokens=4)
+        assert inside.wait(10)
+        later = pool.submit(calls[second])
+        with pytest.raises(TimeoutError):
+            later.result(timeout=0.2)
+        go_on.set()
+        assert first.result().token_ids == expected
+        result = later.result()
+        assert second != "generate" or result == expected[::-1]
 
 
 def test_a_driver_of_ones_own_runs_a_plan_for_another_device(model):
