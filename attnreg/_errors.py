@@ -38,7 +38,7 @@ class ModelError(AttnregError):
 
 
 class AttnregWarning(UserWarning):
-    """The answers will be right, but slower than was asked for."""
+    """A run is slower than was asked for, or leaves out a setting that came with the model."""
 
 
 def describe(error: BaseException) -> str:

@@ -64,6 +64,8 @@ def warn_of_generation_config(generation_config: Any) -> None:
 
 def warn_of_model_settings(model: Any, declared: ModelConfig, config: Config) -> None:
     """Warn if `config` does not run the model in the way that it was prepared for."""
+    if declared.kv_cache:
+        warnings.warn(declared.kv_cache.notice(config.kv_dtype), AttnregWarning, stacklevel=4)
     if is_compiled(model) and not config.compile:
         message = (
             "the model's own torch.compile is left out, as graphs are captured from its plain "

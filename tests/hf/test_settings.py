@@ -48,3 +48,13 @@ def test_settings_that_change_no_token_pass_in_silence(running, monkeypatch):
     for name, value in {**defaults, **idle, "use_cache": False}.items():
         monkeypatch.setattr(model.generation_config, name, value)
     assert engine.generate(PROMPTS, max_new_tokens=4).token_ids == greedy(model, PROMPTS, 4)
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "said"), [(None, "the cache is in float32"), ("fp8", "does not load the scales")]
+)
+def test_a_checkpoints_fp8_cache_is_not_passed_over(kv_dtype, said):
+    model, scheme = tiny_model("llama"), {"type": "float", "num_bits": 8, "dynamic": False}
+    model.config.quantization_config = {"quant_method": "modelopt", "kv_cache_scheme": scheme}
+    with pytest.warns(AttnregWarning, match=f"kv_cache_scheme.*{said}"):
+        Engine(model, kv_dtype=kv_dtype, **SMALL).close()
