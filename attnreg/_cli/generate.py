@@ -59,7 +59,7 @@ def _check_options(max_new_tokens: int, options: dict[str, Any]) -> None:
     config = check_before_model(options, Registry.discover())
     if config.tp > 1:
         raise ConfigError(f"--tp {config.tp} needs several processes, and generate runs in one")
-    here = Device.detect(config.device.platform)
+    here = Device.detect(config.device.torch_device)
     if not config.device.matches(here):
         raise ConfigError(f"--device is {config.device.name}, and this machine has {here.name}")
     options["device"] = here
@@ -81,7 +81,7 @@ def _load(name: str, random_weights: bool, options: dict[str, Any]) -> tuple[Any
 
     from attnreg.hf._loading import load_model, load_tokenizer, random_model
 
-    device = torch.device(options["device"].platform)
+    device = torch.device(options["device"].torch_device)
     half = "float16" if found.dtype == "float16" else "bfloat16"
     config = Config(**{"dtype": "float32" if device.type == "cpu" else half, **options})
     if found.kv_cache:

@@ -17,7 +17,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard 
 OnlyThese = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Only this one. Repeatable.")
 ]
-DEVICE_HELP = f"{', '.join(NAMED_DEVICES)}, or sm90 and the like. Detected unless given."
+DEVICE_HELP = f"{', '.join(NAMED_DEVICES)}, or sm90, cuda:1 and the like. Detected unless given."
 
 
 def _backend_names(values: list[str]) -> dict[str, str]:

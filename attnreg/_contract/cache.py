@@ -71,13 +71,13 @@ class Cache:
     ) -> Self:
         """A zeroed cache with `num_pages` pages and `num_slots` slots, plus the scratch ones.
 
-        `num_slots` is `max_seqs` unless given, and `device` the current one of the plan's platform.
+        `num_slots` is `max_seqs` unless given, and `device` the plan's.
         """
         config = plan.config
         num_slots = config.max_seqs if num_slots is None else num_slots
         num_pages = check_count("num_pages", num_pages)
         num_slots = check_count("num_slots", num_slots)
-        device = device or Device.detect(config.device.platform).platform
+        device = device or Device.detect(config.device.torch_device).torch_device
 
         def zeros(shape: Sequence[int], dtype: str) -> torch.Tensor:
             try:

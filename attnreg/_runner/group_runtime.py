@@ -80,7 +80,7 @@ class GroupRuntime:
         sizes = MetadataSizes.of(plan.config, plan.mode, plan.page_size, plan.groups)
         sizes = sizes if self.copies_page_table else replace(sizes, tables=(0,))
         memory = GroupMemory(num_pages, num_pages, scratch_page, next_in_pool=0)
-        self._driver = driver = driver or driver_for(plan.config.device.platform, registry)
+        self._driver = driver = driver or driver_for(plan.config.device, registry)
         with contextlib.ExitStack() as cleanup, driver.on_device(), torch.inference_mode(False):
             cleanup.callback(driver.close)
             self._builder = MetadataBuilder(plan, [memory], sizes, driver)

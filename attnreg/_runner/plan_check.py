@@ -40,7 +40,9 @@ def runnable_plan(plan: Plan, registry: Registry, driver: Driver | None) -> Plan
 
 def _check_machine(plan: Plan, registry: Registry, driver: Driver | None) -> None:
     wanted = plan.config.device
-    here = Device.detect(driver.device if driver else wanted.platform)
+    here = Device.detect(driver.device if driver else wanted.torch_device)
+    if wanted.index is not None and here.index not in (None, wanted.index):
+        raise ConfigError(f"the plan is for {wanted.torch_device}, not for {here.torch_device}")
     if not wanted.matches(here):
         raise ConfigError(f"the plan was made for {wanted.name}, and this machine has {here.name}")
     config = replace(plan.config, device=here)

@@ -70,7 +70,7 @@ class Runtime:
         cache: The layers' memory.
         mixers: Each state layer's code, by layer index.
         registry: The one that the plan was resolved with; by default, the installed plugins.
-        driver: By default, one for the current device of the plan's platform.
+        driver: By default, one for the plan's device.
         process_group: Ranks whose plans must agree. All of them must construct a runtime.
         data_parallel: A CPU process group whose ranks have batches of their own and must run
             each step in one mode and at one size. All of them must prepare every step.
@@ -111,7 +111,7 @@ class Runtime:
         plan = runnable_plan(self.plan, registry, driver)
         config = plan.config
         _check_mixers(plan, mixers)
-        self.driver = driver = driver or driver_for(config.device.platform, registry)
+        self.driver = driver = driver or driver_for(config.device, registry)
         cleanup.callback(driver.close)
         memories = check_cache(cache, plan, registry, driver.device)
         self._dispatcher = Dispatcher(plan)

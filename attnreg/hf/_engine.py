@@ -201,6 +201,9 @@ class Engine:
         config = make_config(model, self._options, self._job)
         if self._driver is None and config.device.platform != model.device.type:
             raise ConfigError(f"device is {config.device.name}, and the model is on {model.device}")
+        if model.device.type != "cpu" and config.device.index not in (None, model.device.index):
+            wanted = config.device.torch_device
+            raise ConfigError(f"device is {wanted}, and the model is on {model.device}")
         config = replace(config, uncapturable=model.split(config.step_tokens))
         warn_of_model_settings(self._source, model.declared, config)
         return resolve(model.layers, config, registry=self._registry)

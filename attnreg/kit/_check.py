@@ -164,8 +164,7 @@ class _Subject:
         )
         if obstacle := self._absence or self._unavailable(setup):
             return replace(result, not_run=obstacle)
-        platform = self._device.platform
-        driver = self._driver() if self._driver else driver_for(platform, self._registry)
+        driver = self._driver() if self._driver else driver_for(self._device, self._registry)
         trial = Trial(setup, self._registry, driver)
         failure = trial.run()
         worst_error = float(f"{trial.worst_error:.2g}")
@@ -190,9 +189,9 @@ def _platform_of(factory: "DriverFactory") -> str:
 def _find(wanted: Device) -> tuple[Device, str | None]:
     """This machine's own device of that sort; failing that, `wanted` and why nothing can run."""
     try:
-        here = Device.detect(wanted.platform)
+        here = Device.detect(wanted.torch_device)
     except ConfigError:
-        return wanted, f"this machine has no {wanted.platform} device"
+        return wanted, f"this machine has no {wanted.torch_device} device"
     if wanted.matches(here):
         return here, None
     return wanted, f"this machine has {here.name}, not {wanted.name}"
