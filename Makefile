@@ -5,17 +5,32 @@ TORCH ?= torch==2.13.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 WORKERS ?= 2
 
+# The oldest releases that are tested. tests/test_versions.py holds these to attnreg's own table.
+OLDEST_TORCH ?= torch==2.11.0
+OLDEST := triton==3.6.0 transformers==5.17.0
+# The doubles are compared with the source in these wheels, which are never installed.
+VENDORS := flashinfer-python==0.7.8 torch-npu==2.11.0 torch-npu==2.14.0
+
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check
+DOWNLOAD := $(BIN)/python -m pip download -qq --disable-pip-version-check --dest .wheels \
+	--no-deps --platform manylinux_2_28_x86_64 --python-version 3.11
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-oldest wheels lint docs
 
 demo: $(VENV)/.installed
 	@$(BIN)/attnreg generate $(MODEL) --chat --max-new-tokens 64 \
 		"What is the capital of France?" "In one sentence, what is a GPU?"
 
-test: $(VENV)/.installed
-	$(BIN)/pytest --quiet -rfE --numprocesses $(WORKERS) --dist worksteal
+test: $(VENV)/.installed wheels
+	ATTNREG_NEEDS_WHEELS=1 $(BIN)/pytest --quiet -rfE --numprocesses $(WORKERS) --dist worksteal
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH="$(OLDEST_TORCH)" PINS="$(OLDEST)"
+
+wheels: | $(BIN)/python
+	@for pin in $(VENDORS); do test -e .wheels/$$pin || { \
+		$(DOWNLOAD) $$pin && touch .wheels/$$pin; } || exit; done
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check
@@ -34,7 +49,7 @@ $(BIN)/python:
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	@echo "Installing $(TORCH) and attnreg in $(VENV); the first time takes a few minutes" >&2
 	@$(INSTALL) $(TORCH)
-	@$(INSTALL) --editable ".[hf,dev]"
+	@$(INSTALL) --editable ".[hf,dev]" $(PINS)
 	@touch $@
 
 $(VENV)/.installed-docs: $(VENV)/.installed

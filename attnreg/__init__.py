@@ -28,6 +28,8 @@ from attnreg._specs.device import Device
 from attnreg._specs.layers import AttentionSpec, Latent, Layer, Spec, StateSpec, StateTensor
 from attnreg._specs.modes import GraphMode, GraphSupport, resolve_mode
 from attnreg._specs.report import BackendInfo, CacheLayout, Need, Padding, Refusal, Support
+from attnreg._specs.report import BackendInfo, CacheLayout, Padding, Refusal, Support
+from attnreg._versions import TESTED_VERSIONS, warn_if_untested
 
 if TYPE_CHECKING:
     __version__: str
@@ -86,6 +88,7 @@ else:
 
 
 __all__ = [
+    "TESTED_VERSIONS",
     "AttentionBackend",
     "AttentionCall",
     "AttentionSpec",
@@ -154,5 +157,6 @@ __all__ = [
     "recurrent",
     "resolve",
     "resolve_mode",
+    "warn_if_untested",
     "without_cache",
 ]

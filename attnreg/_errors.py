@@ -38,7 +38,7 @@ class ModelError(AttnregError):
 
 
 class AttnregWarning(UserWarning):
-    """A run is slower than was asked for, or leaves out a setting that came with the model."""
+    """A run is slower than was asked for, leaves out a model's setting, or is untested."""
 
 
 def describe(error: BaseException) -> str:

@@ -21,3 +21,15 @@ jobs:
         with:
           python-version: "3.11"
       - run: bash .ci/run
+
+  oldest:
+    runs-on: ubuntu-latest
+    timeout-minutes: 45
+    env:
+      OLDEST_TORCH: torch==2.11.0 --index-url https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-oldest

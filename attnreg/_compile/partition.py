@@ -5,12 +5,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import torch
 from torch import fx
 from torch.fx.passes.split_module import split_module
 
 from attnreg._compile.effects import Cost, Effect, effect, find_effects, storages
 from attnreg._errors import ConfigError
 from attnreg._forward.ops import LAYER_OPS
+from attnreg._versions import warn_if_untested
 
 Kind: TypeAlias = Literal["graph", "eager", "allocation"]
 SplitOps: TypeAlias = Collection[Callable[..., Any]]
@@ -55,6 +57,7 @@ def partition(
         CaptureError: The graph changes a tensor's shape in place, as `unsqueeze_` does.
     """
     names = {*map(operator_name, LAYER_OPS), *check_split_ops(split_ops)}
+    warn_if_untested("torch", torch.__version__, "attnreg.partition")
     copy = fx.Graph()
     copy.output(copy.graph_copy(graph.graph, {}))
     module = fx.GraphModule(graph, copy)

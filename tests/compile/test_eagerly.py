@@ -8,7 +8,7 @@ from tests.compile.support import compiled_engine
 from tests.compile.test_runner import STEPS, after, run_steps
 from tests.support.toy import FULL, STATE, Engine, running_mean
 
-pytestmark = pytest.mark.filterwarnings("error::attnreg.AttnregWarning")
+pytestmark = pytest.mark.filterwarnings("error::attnreg.AttnregWarning", "ignore:.* is untested")
 
 
 def rescale(out, rows, *, power):

@@ -12,7 +12,7 @@ from attnreg import AttnregWarning, CaptureError, GraphMode, StepError
 from tests.compile.support import OPS, Counting, compiled_engine, copying, dynamo_compiles
 from tests.support.toy import FULL, SLIDING, STATE, WIDTH, Engine
 
-pytestmark = pytest.mark.filterwarnings("error::attnreg.AttnregWarning")
+pytestmark = pytest.mark.filterwarnings("error::attnreg.AttnregWarning", "ignore:.* is untested")
 
 STEPS = ({"a": 7, "b": 1}, {"a": 1}, {"a": 1, "b": 1}, {"c": 1}, {"c": 2}, {"a": 1, "d": 9}, {})
 

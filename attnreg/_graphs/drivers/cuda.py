@@ -10,6 +10,7 @@ import torch
 
 from attnreg._contract.driver import Event, Graph
 from attnreg._graphs.drivers.stream import StreamDriver
+from attnreg._versions import warn_if_untested
 
 
 class CudaDriver(StreamDriver):
@@ -31,6 +32,7 @@ class CudaDriver(StreamDriver):
         return torch.Event(self.device)
 
     def _new_pool(self) -> Any:
+        warn_if_untested("torch", torch.__version__, "the CUDA graph driver")
         index, pool = self.device.index, torch.cuda.graph_pool_handle()
         torch._C._cuda_beginAllocateCurrentThreadToPool(index, pool)
         torch._C._cuda_endAllocateToPool(index, pool)

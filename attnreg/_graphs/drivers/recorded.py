@@ -11,6 +11,7 @@ import torch
 
 from attnreg._contract.driver import Driver, Graph
 from attnreg._graphs.drivers.watch import Watcher, opaque, watch
+from attnreg._versions import warn_if_untested
 
 R = TypeVar("R")
 
@@ -30,6 +31,7 @@ class RecordedDriver(Driver):
         self._pool_bytes = 0
 
     def begin(self) -> None:
+        warn_if_untested("torch", torch.__version__, "the recorded graph driver")
         self._watching.enter_context(watch(self._recorder))
 
     def end(self, *, run: bool = False) -> Graph:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import transformers
 from transformers import PreTrainedModel
 
 import attnreg
@@ -45,6 +46,7 @@ class AdaptedModel:
     """
 
     def __init__(self, model: Any) -> None:
+        attnreg.warn_if_untested("transformers", transformers.__version__, "attnreg.hf")
         self.name = type(model).__name__
         self._source = model
         self._names: dict[torch.nn.Module, str] = {}

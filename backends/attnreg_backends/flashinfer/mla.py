@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from attnreg import AttentionCall, BackendContext, Step
+from attnreg import AttentionCall, BackendContext, Step, warn_if_untested
 from attnreg_backends.flashinfer.base import LibraryBackend, aligned
 from attnreg_backends.flashinfer.sizes import MLA_SCHEDULE_BYTES
 
@@ -30,6 +30,7 @@ class MlaBackend(LibraryBackend[Launch]):
 
     def __init__(self, context: BackendContext, family: str) -> None:
         super().__init__(context)
+        warn_if_untested("flashinfer-python", self.library.__version__, "flashinfer_mla")
         rank = self.spec.value_dim
         self._widths = [rank, self.spec.key_dim - rank]
         self._module = self.library.mla.get_batch_mla_module(
