@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch._dynamo
 
 from attnreg._compile.partition import SplitOps
 from attnreg._compile.stitch import PieceCompiler, inductor
@@ -84,12 +85,19 @@ class CompiledModel:
             with dummy_step(rows, variant) as arguments:
                 self._forward(**arguments)
 
+        def attempt(*, symbolic: bool) -> Trace:
+            calls, ops = rehearse(run, rows), self._split_ops
+            with dummy_step(rows, variant) as given:
+                return Trace(self._forward, given, by_request, calls, ops, self._compile, symbolic)
+
         try:
-            calls = rehearse(run, rows)
-            with dummy_step(rows, variant) as arguments:
-                trace = Trace(
-                    self._forward, arguments, by_request, calls, self._split_ops, self._compile
-                )
+            try:
+                trace = attempt(symbolic=False)
+            except torch._dynamo.exc.Unsupported:
+                if min(rows) > 1:
+                    raise
+                # torch 2.11 traces some functions of a size, such as `sym_max`, only on symbols.
+                trace = attempt(symbolic=True)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

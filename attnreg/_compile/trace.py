@@ -35,6 +35,7 @@ class Trace:
         arguments: The forward function's keywords. Each tensor has a row for each token.
         by_request: The names of those that have a row for each request instead.
         calls: What it calls through `eagerly`.
+        symbolic: Make even a count of one a symbol, and not a constant.
     """
 
     def __init__(
@@ -45,10 +46,11 @@ class Trace:
         calls: Sequence[Call],
         split_ops: SplitOps,
         compiler: PieceCompiler,
+        symbolic: bool,
     ) -> None:
         self._calls = calls  # the graph has only their handles
         given = {**arguments, _LAST_TOKENS: _last_tokens()}
-        tensors = {k: _dynamic(v) for k, v in given.items() if isinstance(v, torch.Tensor)}
+        tensors = {k: _dynamic(v, symbolic) for k, v in given.items() if isinstance(v, torch.Tensor)}
         requests = {name: tensors[name] for name in (_LAST_TOKENS, *by_request)}
         tokens = {name: tensor for name, tensor in tensors.items() if name not in requests}
         others = {name: value for name, value in arguments.items() if name not in tensors}
@@ -186,9 +188,9 @@ def _fresh(function: Any) -> Iterator[FunctionType]:
         torch._dynamo.reset_code(copy.__code__)  # type: ignore[attr-defined]
 
 
-def _dynamic(tensor: torch.Tensor) -> torch.Tensor:
+def _dynamic(tensor: torch.Tensor, always: bool) -> torch.Tensor:
     tensor = tensor.detach()  # a view's base would get symbols of its own
-    if len(tensor) > 1:
+    if always or len(tensor) > 1:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
 

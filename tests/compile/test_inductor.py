@@ -16,6 +16,8 @@ from tests.support.toy import STATE
 
 PROMPTS = random_prompts(1, 11, 4)
 OPTIONS = {"compile": True, "strict": True, "max_seqs": 2, "max_tokens": 8, "mixed_sizes": [8]}
+# An older Inductor's views assume more than one token, so that one token gets a trace of its own.
+TRACES = {1} if torch.__version__ >= "2.13" else {1, 2}
 SETTINGS = (
     torch._dynamo.config,
     torch._functorch.config,
@@ -31,7 +33,7 @@ def test_inductors_pieces_are_what_is_replayed(family, monkeypatch):
     model = tiny_model(family)
     settings, traces = [each.get_config_copy() for each in SETTINGS], dynamo_compiles()
     with Engine(model, fit=(PROMPTS, 6), **OPTIONS) as engine:
-        runs, stats = compiler.runs, engine.runner.stats
+        runs, stats, started = compiler.runs, engine.runner.stats, dynamo_compiles()
         result = engine.generate(PROMPTS, max_new_tokens=6)
         pieces = 1 + sum(len(group.layers) for group in engine.plan.groups)
         assert compiler.runs - runs == pieces * sum(result.steps.values())
@@ -39,7 +41,8 @@ def test_inductors_pieces_are_what_is_replayed(family, monkeypatch):
     assert result.token_ids == greedy(model, PROMPTS, 6)
     assert [bool(count) for count in result.steps.values()] == [True, True, False]
     assert stats.compiled_steps == sum(result.steps.values())
-    assert dynamo_compiles() == traces + 1
+    assert dynamo_compiles() == started
+    assert started - traces in TRACES
     assert [each.get_config_copy() for each in SETTINGS] == settings
 
 
@@ -49,7 +52,8 @@ def test_a_second_start_comes_from_the_cache():
         hits = cache["autograd_cache_hit"]
         with Engine(model, fit=(PROMPTS, 6), **OPTIONS) as engine:
             result = engine.generate(PROMPTS, max_new_tokens=6)
-    assert cache["autograd_cache_hit"] - hits == engine.runner.stats.compilations == 3
+    assert cache["autograd_cache_hit"] - hits == engine.runner.stats.compilations
+    assert engine.runner.stats.compilations / 3 in TRACES
     assert result.token_ids == greedy(model, PROMPTS, 6)
 
 
