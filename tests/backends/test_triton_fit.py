@@ -20,3 +20,9 @@ def test_the_largest_heads_fit(device, shared_kib, spec, kv_dtype):
     kernels = compile_kernels(spec, device, kv_dtype=kv_dtype)
     assert {"attend", "merge"} <= {kernel.name for kernel in kernels}
     assert max(kernel.metadata.shared for kernel in kernels) <= shared_kib * 1024
+
+
+def test_multiply_and_add_are_fused_whatever_tritons_default(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    kernels = compile_kernels(heads(1, 1, 16), "h100")
+    assert {kernel.metadata.enable_fp_fusion for kernel in kernels} == {True}

@@ -12,11 +12,13 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import interpreter
 
-from attnreg import opaque
+from attnreg import opaque, warn_if_untested
 
 
 def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **options: Any) -> None:
     """Run a kernel whose last parameter is `OVERLAP`, on the device of its first argument."""
+    # The softmax scales and shifts in one instruction. From Triton 3.10 that has to be asked for.
+    options["enable_fp_fusion"] = True
     if first.is_cpu:
         opaque(interpret, kernel, (programs,), first, *args, OVERLAP=False, **options)
     else:
@@ -38,6 +40,7 @@ def _can_overlap(device: int) -> bool:
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    warn_if_untested("triton", triton.__version__, "the triton backend on the CPU")
     # The interpreter computes masked lanes too, and numpy would warn about them.
     with _interpreting(), np.errstate(all="ignore"):
         interpreter.InterpretedFunction(kernel.fn)[grid](*args, **options)
