@@ -55,9 +55,6 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
         *one_of("rope_dim", spec.key_dim - spec.value_dim, (64,)),
         *route_limits(config, spec),
     ]
-    # Where a tile ends in the middle of a token's heads, FA2 and FA3 can leave out a key.
-    if 128 % spec.num_heads:
-        reasons.append(f"num_heads must be a power of two up to 128, not {spec.num_heads}")
     if reasons:
         return Refusal(*reasons)
     if has_trtllm_gen(config):
@@ -97,11 +94,16 @@ def attnreg_build(context: "attnreg.BackendContext") -> object:
 
 def _gen_limits(config: Config, spec: AttentionSpec) -> Iterator[str]:
     yield from one_of("on SM10x, dtype", config.dtype, ("bfloat16",))
+    if spec.num_heads > 64 and spec.num_heads != 128:
+        yield f"on SM10x, num_heads must be up to 64, or 128, not {spec.num_heads}"
     if config.fp8_kv:
         yield "on SM10x, reads an fp8 cache only with an fp8 query"
 
 
 def _planned_limits(config: Config, spec: AttentionSpec) -> Iterator[str]:
+    # Where a tile ends in the middle of a token's heads, FA2 and FA3 can leave out a key.
+    if 128 % spec.num_heads:
+        yield f"num_heads must be a power of two up to 128, not {spec.num_heads}"
     fp8_build = (config.device.capability, config.dtype, config.kv_dtype, spec.value_dim)
     if config.fp8_kv and fp8_build != (90, "bfloat16", "float8_e4m3fn", 512):
         yield "reads an fp8 cache only in e4m3, on SM90, with bfloat16 queries and rank 512"

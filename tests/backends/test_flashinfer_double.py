@@ -1,6 +1,8 @@
 """The double is FlashInfer's like, and refuses what the real kernels would get wrong."""
 
 import inspect
+import operator
+import re
 
 import pytest
 import torch
@@ -8,37 +10,65 @@ import torch
 from attnreg import RecordedDriver
 from tests.doubles import flashinfer
 from tests.doubles.flashinfer import planned, trtllm
+from tests.support.wheels import Wheel, both_ends
 
 PREFILL, DECODE = "BatchPrefillWithPagedKVCacheWrapper", "BatchDecodeWithPagedKVCacheWrapper"
 METHODS = ("__init__", "plan", "run", "reset_workspace_buffer")
 
 
-def resolve(root, path):
-    for name in path.split("."):
-        root = getattr(root, name)
-    return root
+@pytest.fixture(params=both_ends("flashinfer-python"))
+def wheel(request):
+    return Wheel("flashinfer", request.param)
 
 
 @pytest.mark.parametrize(
-    "path",
+    ("path", "name"),
     [
-        "decode.trtllm_batch_decode_with_kv_cache",
-        "prefill.trtllm_batch_context_with_kv_cache",
-        "mla.trtllm_batch_decode_with_kv_cache_mla",
-        "mla.get_batch_mla_module",
-        "fast_decode_plan",
-        *(f"{wrapper}.{method}" for wrapper in (PREFILL, DECODE) for method in METHODS),
+        ("decode.py", "trtllm_batch_decode_with_kv_cache"),
+        ("prefill.py", "trtllm_batch_context_with_kv_cache"),
+        ("mla/_core.py", "trtllm_batch_decode_with_kv_cache_mla"),
+        ("mla/_batch_mla/_backends/_fa_common.py", "get_batch_mla_module"),
+        ("decode.py", "fast_decode_plan"),
+        *(("prefill.py", f"{PREFILL}.{method}") for method in METHODS),
+        *(("decode.py", f"{DECODE}.{method}") for method in METHODS),
     ],
 )
-def test_the_double_has_the_real_signatures(path):
-    real = inspect.signature(resolve(pytest.importorskip("flashinfer"), path)).parameters
-    module = trtllm if "trtllm" in path else planned
-    double = resolve(module, path if path.startswith("Batch") else path.rpartition(".")[2])
+def test_the_double_has_the_real_signatures(wheel, path, name):
+    real = wheel.signature(path, name).parameters
+    double = operator.attrgetter(name)(trtllm if "trtllm" in name else planned)
     for place, ours in enumerate(inspect.signature(double).parameters.values()):
         if ours.kind is ours.POSITIONAL_OR_KEYWORD:
-            assert list(real)[place] == ours.name
+            assert (list(real)[place], real[ours.name].kind) == (ours.name, ours.kind)
         if ours.kind is not ours.VAR_KEYWORD:
-            assert real[ours.name].default == ours.default
+            default = str(ours.default) if isinstance(ours.default, torch.dtype) else ours.default
+            assert real[ours.name].default == default, ours.name
+
+
+@pytest.mark.parametrize("method", ["plan", "run"])
+@pytest.mark.parametrize("binding", ["batch_mla_binding.cu", "batch_mla_sm90_binding.cu"])
+def test_the_mla_module_takes_the_real_arguments_in_order(wheel, binding, method):
+    source = wheel.read(f"data/csrc/{binding}").decode().replace(" ADDITIONAL_FUNC_PARAMS", "")
+    declared = re.search(rf"{method.title()}\((.*?)\);", source, re.DOTALL)[1]
+    _, *ours = inspect.signature(getattr(planned._MlaModule, method)).parameters
+    assert ours == [each.split()[-1] for each in declared.split(",")]
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("jit/env.py", "has_flashinfer_jit_cache"),
+        ("jit/env.py", "get_aot_artifacts"),
+        ("jit/env.py", "AOTProvider.modules"),
+        ("jit/env.py", "FLASHINFER_AOT_PROVIDERS"),
+        ("jit/env.py", "FLASHINFER_CUBIN_DIR"),
+        ("jit/cpp_ext.py", "get_cuda_path"),
+        ("jit/cubin_loader.py", "load_cubin"),
+        ("artifacts.py", "ArtifactPath.TRTLLM_GEN_FMHA"),
+        ("artifacts.py", "CheckSumHash.TRTLLM_GEN_FMHA"),
+    ],
+)
+def test_what_the_plugins_ask_of_an_installation_is_there(wheel, path, name):
+    assert name in wheel.definitions(path)
 
 
 @pytest.fixture

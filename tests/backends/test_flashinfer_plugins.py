@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ LLAMA = AttentionSpec(num_heads=32, num_kv_heads=8, head_dim=128)
 DEEPSEEK = AttentionSpec(num_heads=128, num_kv_heads=128, head_dim=192, latent=Latent(512, 64))
 GPT_OSS = AttentionSpec(num_heads=64, num_kv_heads=8, head_dim=64, sinks=True)
 VERIFIED = Path(__file__).parents[2] / "docs" / "verified"
+CUBINS = ("include/flashInferMetaInfo.h", "context.cubin", "generation.cubin")
 
 
 def report(backend, spec, device, **options):
@@ -33,6 +35,12 @@ def test_speculation_keeps_full_decode_graphs_on_blackwell():
 @pytest.mark.parametrize("device", ["a100", "h100", "b200", "rtx5090"])
 def test_deepseek_gets_flashinfer_mla(device):
     plan = attnreg.resolve([DEEPSEEK], Config(device=device, speculative_tokens=1, strict=True))
+    assert plan.groups[0].backend == "flashinfer_mla"
+
+
+@pytest.mark.parametrize("count", [20, 40])
+def test_trtllm_gen_pads_latent_heads(count):
+    plan = attnreg.resolve([heads(DEEPSEEK, count, count)], Config(device="b200"))
     assert plan.groups[0].backend == "flashinfer_mla"
 
 
@@ -60,6 +68,7 @@ def test_only_trtllm_gen_is_given_sinks(device, kv_dtype):
         ("trtllm", heads(LLAMA, 64, 1), "h100", {}, "not 64"),
         ("trtllm", GPT_OSS, "h100", {}, "only on SM10x"),
         ("flashinfer_mla", heads(DEEPSEEK, 20, 20), "h100", {}, "power of two"),
+        ("flashinfer_mla", heads(DEEPSEEK, 96, 96), "b200", {}, "up to 64, or 128, not 96"),
         ("flashinfer_mla", replace(DEEPSEEK, latent=Latent(256, 32)), "h100", {}, "not 32"),
         ("flashinfer_mla", DEEPSEEK, "h100", {"max_tokens": 16384}, "lower max_tokens"),
         ("flashinfer_mla", DEEPSEEK, "a100", {"kv_dtype": "fp8"}, "on SM90"),
@@ -105,14 +114,33 @@ def test_an_engines_page_is_split_into_kernel_pages():
 @pytest.fixture
 def library(monkeypatch, tmp_path):
     """As much of a healthy installation as the plugins look at."""
-    for name in ("bin/nvcc", "fmha/checksums.txt"):
-        (tmp_path / name).parent.mkdir()
-        (tmp_path / name).touch()
-    jit = SimpleNamespace(
-        env=SimpleNamespace(has_flashinfer_jit_cache=lambda: False, FLASHINFER_CUBIN_DIR=tmp_path),
-        cpp_ext=SimpleNamespace(get_cuda_path=lambda: tmp_path),
+    for name in ("bin/nvcc", "bin/ninja", *(f"fmha/{each}" for each in CUBINS)):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch(0o755)
+    index = "".join(f"{sha256(b'').hexdigest()} {name}\n" for name in CUBINS).encode()
+    (tmp_path / "fmha/checksums.txt").write_bytes(index)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.delenv("FLASHINFER_NVCC", raising=False)
+
+    def load_cubin(path, digest):
+        found = Path(path).read_bytes() if Path(path).exists() else b""
+        return found if sha256(found).hexdigest() == digest else None
+
+    env = SimpleNamespace(
+        has_flashinfer_jit_cache=lambda: False,
+        FLASHINFER_AOT_PROVIDERS=(),
+        get_aot_artifacts=lambda name: (),
+        FLASHINFER_CUBIN_DIR=tmp_path,
     )
-    artifacts = SimpleNamespace(ArtifactPath=SimpleNamespace(TRTLLM_GEN_FMHA="fmha"))
+    jit = SimpleNamespace(
+        env=env,
+        cpp_ext=SimpleNamespace(get_cuda_path=lambda: tmp_path),
+        cubin_loader=SimpleNamespace(load_cubin=load_cubin),
+    )
+    artifacts = SimpleNamespace(
+        ArtifactPath=SimpleNamespace(TRTLLM_GEN_FMHA="fmha"),
+        CheckSumHash=SimpleNamespace(TRTLLM_GEN_FMHA=sha256(index).hexdigest()),
+    )
     monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(__version__="0.7.10", jit=jit))
     monkeypatch.setitem(sys.modules, "flashinfer.artifacts", artifacts)
     return sys.modules["flashinfer"]
@@ -131,18 +159,41 @@ def why_not(device):
     return {each.backend: " ".join(each.reasons) for each in group_on(device).rejected}
 
 
-def test_without_cubins_selection_moves_on(library, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "spoil", "reason"),
+    [
+        ("checksums.txt", Path.unlink, "are not on this machine"),
+        ("checksums.txt", lambda path: path.write_text(""), "are not on this machine"),
+        *((name, Path.unlink, "lacks 1 of TRTLLM-gen's 3 files") for name in CUBINS),
+    ],
+)
+def test_without_all_the_cubins_selection_moves_on(library, tmp_path, name, spoil, reason):
     assert group_on("b200").backend == "trtllm"
-    (tmp_path / "fmha/checksums.txt").unlink()
+    spoil(tmp_path / "fmha" / name)
     assert group_on("b200").backend == "flashinfer"
-    assert "flashinfer download-cubin" in why_not("b200")["trtllm"]
+    assert f"{reason}; run flashinfer download-cubin" in why_not("b200")["trtllm"]
     assert "priority" in why_not("h100")["trtllm"]  # XQA needs none
 
 
-def test_without_a_compiler_prebuilt_kernels_will_do(library, tmp_path):
-    (tmp_path / "bin/nvcc").unlink()
+@pytest.mark.parametrize("tool", ["nvcc", "ninja"])
+def test_without_a_build_tool_only_this_versions_kernels_for_this_gpu_will_do(
+    library, tmp_path, tool
+):
+    env = library.jit.env
+    (tmp_path / "bin" / tool).unlink()
+    assert f"no {tool}" in why_not("h100")["flashinfer"]
+    env.has_flashinfer_jit_cache = lambda: True
+    assert "for another version or GPU" in why_not("h100")["flashinfer"]
+    env.FLASHINFER_AOT_PROVIDERS = [SimpleNamespace(modules={"prefill"})]
+    assert "for another version or GPU" in why_not("h100")["flashinfer"]
+    env.get_aot_artifacts = lambda name: (f"{name}.so",)
+    assert group_on("h100").backend == "flashinfer"
+
+
+def test_the_compiler_is_the_one_that_flashinfer_would_start(library, tmp_path, monkeypatch):
+    monkeypatch.setenv("FLASHINFER_NVCC", str(tmp_path / "elsewhere"))
     assert "no nvcc" in why_not("h100")["flashinfer"]
-    library.jit.env.has_flashinfer_jit_cache = lambda: True
+    (tmp_path / "bin/nvcc").rename(tmp_path / "elsewhere")
     assert group_on("h100").backend == "flashinfer"
 
 

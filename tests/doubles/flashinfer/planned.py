@@ -243,7 +243,23 @@ class _MlaModule:
     def __init__(self, name, dtypes):
         self._name, self._dtypes = name, dtypes
 
-    def plan(self, workspace, schedule, pinned, starts, page_starts, lengths, heads, rank, causal):
+    def plan(
+        self,
+        float_workspace_buffer,
+        int_workspace_buffer,
+        page_locked_int_workspace_buffer,
+        qo_indptr,
+        kv_indptr,
+        kv_len,
+        num_heads,
+        head_dim_o,
+        causal,
+        /,
+    ):
+        buffers = float_workspace_buffer, int_workspace_buffer, page_locked_int_workspace_buffer
+        return self._plan(*buffers, qo_indptr, kv_indptr, kv_len, num_heads, head_dim_o, causal)
+
+    def _plan(self, workspace, schedule, pinned, starts, page_starts, lengths, heads, rank, causal):
         require_int32(starts=starts, page_starts=page_starts, lengths=lengths)
         lists = [opaque(each.numpy) for each in (starts, page_starts, lengths)]
         rows = np.diff(lists[0]) * heads
@@ -256,11 +272,35 @@ class _MlaModule:
         _store(schedule, (tile, causal), *lists)
         return tile, causal
 
-    def run(self, *arguments):
-        opaque(self._run, *arguments)
+    def run(
+        self,
+        float_workspace_buffer,
+        int_workspace_buffer,
+        plan_info_vec,
+        q_nope,
+        q_pe,
+        ckv_cache,
+        kpe_cache,
+        kv_indices,
+        o,
+        maybe_lse,
+        mask_mode_code,
+        num_heads,
+        page_size,
+        sm_scale,
+        return_lse_base_on_e,
+        ckv_scale,
+        kpe_scale,
+        maybe_ckv_scale_arr,
+        /,
+    ):
+        plan = float_workspace_buffer, int_workspace_buffer, plan_info_vec
+        tensors = q_nope, q_pe, ckv_cache, kpe_cache, kv_indices, o, maybe_lse
+        scales = sm_scale, ckv_scale, kpe_scale, maybe_ckv_scale_arr
+        opaque(self._run, *plan, *tensors, mask_mode_code, num_heads, page_size, *scales)
 
     def _run(self, workspace, schedule, layout, q_nope, q_pe, ckv, kpe, indices, out, *options):
-        lse, mask_mode, heads, page_size, sm_scale, _, ckv_scale, kpe_scale, scales = options
+        lse, mask_mode, heads, page_size, sm_scale, ckv_scale, kpe_scale, scales = options
         starts, page_starts, lengths = _load(schedule, layout)
         require((q_nope.dtype, ckv.dtype) == self._dtypes, "the dtypes are the module's")
         require(q_nope.shape[:2] == (starts[-1], heads), "the query has the planned rows")

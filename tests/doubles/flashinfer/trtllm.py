@@ -113,7 +113,7 @@ def trtllm_batch_decode_with_kv_cache_mla(
     require((kv_lora_rank, qk_rope_head_dim) in ((512, 64), (256, 64)), "the widths have a kernel")
     require(kv_cache.shape[1:] in ((32, query.shape[-1]), (64, query.shape[-1])), "pages of 32, 64")
     require(query.shape[-1] == kv_lora_rank + qk_rope_head_dim, "the query is rank + rope wide")
-    require(not 64 < query.shape[-2] < 128, "there are up to 64 heads, or 128")
+    require(query.shape[-2] in (*range(1, 65), 128), "there are up to 64 heads, or 128")
     require(query.dtype == kv_cache.dtype and out.dtype == torch.bfloat16, "dtypes have a kernel")
     require(out.shape == (*query.shape[:-1], kv_lora_rank), "out has the query's rows")
     rows = out
