@@ -1,12 +1,13 @@
 """Plugin for Huawei's fused infer attention (FIA), and for graphs on Ascend NPUs."""
 
-import importlib
+import importlib.metadata
 from collections.abc import Iterator
 
 from packaging.version import Version
 
 import attnreg
 from attnreg import (
+    TESTED_VERSIONS,
     AttentionSpec,
     BackendInfo,
     CacheLayout,
@@ -18,9 +19,9 @@ from attnreg import (
     Support,
     hookimpl,
 )
+from attnreg_backends.ascend import DOCUMENTED_HEAD_DIMS
 
-LEAST_VERSION = "2.11"
-INSTALL = f'pip install -U "torch-npu>={LEAST_VERSION}"'
+LEAST_VERSION, _ = TESTED_VERSIONS["torch-npu"]
 # The vendor's documents disagree on block sizes. This one alone meets them all.
 PAGE_SIZE = 128
 ITEM_BYTES = 2
@@ -42,10 +43,15 @@ def attnreg_backend() -> BackendInfo:
 def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
     if reasons := list(_obstacles(config, spec)):
         return Refusal(*reasons)
+    reason = (
+        "its lengths are rebound before each replay, but a mixed batch's graph would need "
+        "requests with no query, which FIA is not known to take there"
+    )
+    if spec.head_dim not in DOCUMENTED_HEAD_DIMS:
+        reason += f"; head size {spec.head_dim} is undocumented, so it is tried at start-up"
     return Support(
         GraphSupport.UNIFORM_BATCH,
-        "its lengths are rebound before each replay, but a mixed batch's graph would need "
-        "requests with no query, which FIA is not known to take there",
+        reason,
         priority=50,
         page_sizes=(PAGE_SIZE,),
         layout=CacheLayout.CONTIGUOUS,
@@ -69,6 +75,7 @@ def _obstacles(config: Config, spec: AttentionSpec) -> Iterator[str]:
         ("KV heads x head size", spec.num_kv_heads * spec.head_dim, 65_535),
         ("max_seqs", config.max_seqs, 4096),
         ("max_tokens", config.step_tokens, 65_536),
+        ("max_seq_len", config.max_seq_len, 262_144),
     ):
         if value > most:
             yield f"{what} must be at most {most}, not {value}"
@@ -80,11 +87,17 @@ def attnreg_unavailable() -> str | None:
         version = importlib.import_module("torch_npu").__version__
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "torch_npu":
-            return f"torch_npu is not installed; run {INSTALL}"
-        return f"torch_npu fails to import ({error}); check the CANN toolkit, then run {INSTALL}"
+            return f"torch_npu is not installed; run {_install()}, and install the CANN toolkit"
+        return f"torch_npu fails to import ({error}); check the CANN toolkit, then run {_install()}"
     if Version(version).release < Version(LEAST_VERSION).release:
-        return f"torch_npu {version} is older than {LEAST_VERSION}; run {INSTALL}"
+        return f"torch_npu {version} is older than {LEAST_VERSION}; run {_install()}"
     return None
+
+
+def _install() -> str:
+    """Each torch_npu pins one minor of torch, so the newest would replace the user's."""
+    torch = Version(importlib.metadata.version("torch"))
+    return f'pip install "torch-npu=={torch.major}.{torch.minor}.*"'
 
 
 @hookimpl

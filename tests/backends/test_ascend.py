@@ -12,7 +12,7 @@ from attnreg import AttentionSpec, Batch, Config, Device, Latent, Registry
 from attnreg_plugins import ascend_fia
 from tests.doubles import torch_npu
 from tests.support.plugins import make_plugin, registry_of
-from tests.support.toy import FULL, SLIDING, STATE, WIDTH, Engine
+from tests.support.toy import FULL, SLIDING, STATE, WIDTH, Engine, plan_for
 
 NPU = {"device": "ascend-910b", "dtype": "float16", "page_size": 128, "max_seq_len": 384}
 LLAMA = AttentionSpec(num_heads=32, num_kv_heads=8, head_dim=128)
@@ -197,6 +197,50 @@ def test_settings_that_bar_capture_are_named(monkeypatch, name, value):
     assert engine_on_npu(mode="NONE").step({"a": 2}).mode == "NONE"
 
 
+def test_an_undocumented_head_size_is_tried_on_this_cann(device):
+    narrow, documented = (replace(FULL, head_dim=size) for size in (64, 128))
+    assert "head size 64 is undocumented" in report(narrow).reason
+    assert "undocumented" not in report(documented).reason
+    engine_on_npu([narrow]).step({"a": 3})
+    device.head_sizes = (128, 192)
+    engine_on_npu([documented]).step({"a": 3})
+    with pytest.raises(attnreg.PluginError, match=r"CANN 9\.1\.0 refuses heads of size 64"):
+        engine_on_npu([narrow])
+
+
+def engine_with_few_pages(layers, pages, **options):
+    plan = plan_for(layers, **{**NPU, "max_tokens": 128, **options})
+    cache = attnreg.Cache.allocate(plan, pages, device="cpu")
+    runner = {"driver": ascend_fia.attnreg_driver(), "cache": cache}
+    engine = Engine(layers, runner=runner, **{**NPU, "max_tokens": 128, **options})
+    engine.free_pages = list(range(pages))
+    return engine
+
+
+def test_padding_requests_may_outnumber_the_caches_pages():
+    engine = engine_with_few_pages([FULL], 2, max_seqs=32, decode_sizes=[32], mixed_sizes=[8])
+    engine.step({"a": 3, "b": 2})
+    assert engine.step({"a": 1, "b": 1}).mode == "FULL"
+
+
+def test_shared_prefixes_that_list_more_pages_than_there_are_run_outside_full_graphs():
+    names = "abcdefghijkl"
+    options = {"max_seqs": 12, "decode_sizes": [12], "mixed_sizes": [128]}
+    engine = engine_with_few_pages([SLIDING, FULL], 14, **options)
+    for _ in range(2):
+        engine.step({"a": 128})
+    for name in names[1:]:
+        engine.history[name], engine.pages[name] = engine.history["a"], list(engine.pages["a"])
+        engine.slots[name] = engine.free_slots.pop()
+    engine.step(dict(zip(names, range(7, 19), strict=True)) | {"k": 1, "l": 1})
+
+    batch, x, histories = engine.schedule(dict.fromkeys(names, 1))
+    with pytest.raises(attnreg.StepError, match=r"list 36 blocks.*no_full_graph"):
+        engine.runner.run(batch, x=x)
+    engine.expect(engine.runner.run(replace(batch, no_full_graph="shared"), x=x), histories)
+    assert engine.step({"a": 1, "b": 1}).mode == "FULL"
+
+
 def test_a_cache_past_the_kernels_limit_is_refused_at_start(fia, monkeypatch):
     monkeypatch.setattr(fia, "MAX_CACHE_ELEMENTS", 10 * 128 * 32)
     with pytest.raises(attnreg.ConfigError, match="at most 10 pages"):
@@ -210,6 +254,7 @@ def test_a_cache_past_the_kernels_limit_is_refused_at_start(fia, monkeypatch):
         ({}, {"kv_dtype": "fp8"}, "fp8_kv"),
         ({}, {"max_seqs": 4097}, "max_seqs must be at most 4096"),
         ({}, {"max_tokens": 65537}, "max_tokens must be at most 65536"),
+        ({}, {"max_seq_len": 262145}, "max_seq_len must be at most 262144"),
         ({}, {"device": "h100"}, "runs on npu"),
         ({"head_dim": 72}, {}, "multiple of 16"),
         ({"head_dim": 512}, {}, "head size must be at most 256"),
@@ -232,7 +277,8 @@ def test_a_missing_old_or_broken_library_gives_the_install_command(monkeypatch, 
     monkeypatch.setattr(torch_npu, "__version__", "2.9.0.post1")
     assert "older than 2.11; run pip install" in ascend_fia.attnreg_unavailable()
     sys.modules["torch_npu"] = None
-    assert "not installed; run pip install" in ascend_fia.attnreg_unavailable()
+    minor = ".".join(torch.__version__.split(".")[:2])
+    assert f'installed; run pip install "torch-npu=={minor}.*"' in ascend_fia.attnreg_unavailable()
     del sys.modules["torch_npu"]
     (tmp_path / "torch_npu.py").write_text("raise OSError('libhccl.so is missing')")
     monkeypatch.syspath_prepend(tmp_path)

@@ -4,25 +4,27 @@ import ast
 import dataclasses
 import inspect
 import operator
-import os
 import re
-import zipfile
 
 import pytest
 import torch
 
 from tests.doubles import torch_npu
 from tests.doubles.torch_npu import Violation, npu, ops
+from tests.support.wheels import Wheel, both_ends
 
 fia = torch_npu.npu_fused_infer_attention_score
 MASK = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
-WHEEL = os.environ.get("TORCH_NPU_WHEEL")
 
 
 @pytest.fixture(autouse=True)
 def device():
     with torch_npu.installed():
         yield
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
 
 
 def arguments(**changes):
@@ -102,6 +104,7 @@ def replay_twice_without_waiting(task):
     [
         (lambda task: (task.graph.replay(), task.mean()), "would hang"),
         (replay_twice_without_waiting, "not ordered after"),
+        (lambda task: (task.update(2), task.update(3), task.graph.replay()), "overtake"),
         (lambda task: task.update(2, inside=task.event.record), "before its update had ended"),
         (lambda task: task.update(2, inside=lambda: fia.out(**task.arguments)), "exactly one"),
         (lambda task: task.update(2, query=task.output.clone()), "must keep the query"),
@@ -129,6 +132,8 @@ def test_graph_rules(mistake, rule):
         ({"key": torch.zeros(2, 128, 1, 16, dtype=torch.float16)}, "Hkv"),
         ({"query": torch.zeros(1, 1, 16)}, "16-bit"),
         ({"block_size": 16}, "block_size"),
+        ({"actual_seq_lengths_kv": [257], "block_table": zeros(1, 3)}, "more blocks than"),
+        ({"actual_seq_lengths_kv": [262145], "block_table": zeros(1, 2049)}, "past 262144"),
     ],
 )
 def test_call_rules(changes, rule):
@@ -150,14 +155,13 @@ def test_write_rules(slots, options, rule):
         torch_npu.npu_scatter_pa_kv_cache(rows, rows, cache, cache, torch.tensor(slots), **options)
 
 
-@pytest.mark.skipif(not WHEEL, reason="TORCH_NPU_WHEEL does not name a torch-npu wheel")
 class TestAgainstTheWheel:
-    def read(self, path):
-        with zipfile.ZipFile(WHEEL) as wheel:
-            return wheel.read(f"torch_npu/{path}")
+    @pytest.fixture(params=both_ends("torch-npu"))
+    def wheel(self, request):
+        return Wheel("torch_npu", request.param)
 
-    def test_operators(self):
-        library = self.read("lib/libtorch_npu.so")
+    def test_operators(self, wheel):
+        library = wheel.read("lib/libtorch_npu.so")
 
         def schema(name):
             pattern = re.escape(name).encode() + rb"\((Tensor [^\0]*?)\) ->"
@@ -179,14 +183,10 @@ class TestAgainstTheWheel:
         assert parameters["cache_mode"].default == write["cache_mode"]
         assert b"_weak_ref_tensor" in library
 
-    def test_streams_and_graphs(self):
+    def test_streams_and_graphs(self, wheel):
         real = {}
         for module in ("graphs", "streams", "utils", "memory"):
-            for node in ast.parse(self.read(f"npu/{module}.py")).body:
-                inner = node.body if isinstance(node, ast.ClassDef) else []
-                named = [(getattr(node, "name", ""), node)]
-                named += [(f"{node.name}.{getattr(each, 'name', '')}", each) for each in inner]
-                real |= {name: each for name, each in named if isinstance(each, ast.FunctionDef)}
+            real |= wheel.definitions(f"npu/{module}.py")
         names = """graph_task_group_begin graph_task_group_end graph_task_update_begin
             graph_task_update_end graph_pool_handle is_current_stream_capturing current_stream
             stream synchronize empty_cache NPUGraph.capture_begin NPUGraph.capture_end
@@ -195,3 +195,4 @@ class TestAgainstTheWheel:
         for name in names.split():
             ours = inspect.signature(operator.attrgetter(name)(npu)).parameters
             assert [*ours] == [each.arg for each in real[name].args.args], name
+        assert "get_cann_version" in wheel.definitions("npu/utils.py")

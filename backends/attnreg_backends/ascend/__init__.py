@@ -1,1 +1,4 @@
 """Attention and graphs on Ascend NPUs, through torch_npu."""
+
+# FIA's documentation gives its packed form only these. CANN's source takes more.
+DOCUMENTED_HEAD_DIMS = (128, 192)

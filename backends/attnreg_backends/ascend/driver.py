@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 import torch_npu
 
-from attnreg import CaptureError, StreamDriver
+from attnreg import CaptureError, StreamDriver, warn_if_untested
 
 _BARS_CAPTURE = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
 _OUT_OF_STREAMS = "207008"
@@ -38,6 +38,7 @@ class NpuDriver(StreamDriver):
         for name, value in _BARS_CAPTURE.items():
             if os.environ.get(name) == value:
                 raise CaptureError(f"NPU graphs cannot be captured with {name}={value}; unset it")
+        warn_if_untested("torch-npu", torch_npu.__version__, "the NPU graph driver")
         super().begin()
 
     def borrow(self, tensor: torch.Tensor) -> torch.Tensor:

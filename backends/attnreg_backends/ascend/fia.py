@@ -14,9 +14,12 @@ from attnreg import (
     CaptureError,
     ConfigError,
     HostLengths,
+    PluginError,
     Step,
     StepError,
 )
+from attnreg_backends.ascend import DOCUMENTED_HEAD_DIMS
+from attnreg_backends.ascend.blocks import Part, fit_one_call, split
 from attnreg_backends.ascend.tasks import Arguments, Task, Updater
 
 MASK_SIZE = 2048
@@ -31,12 +34,14 @@ class Metadata:
     Attributes:
         lengths: FIA's two host lists, by keyword.
         tasks: The graph's calls, one for each layer.
+        parts: Each layer's calls outside a graph.
         slots: The step's, but negative for padding: the scatter skips those, and takes no repeats.
     """
 
     requests: int
     lengths: Arguments = field(default_factory=dict)
     tasks: list[Task] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
     table: torch.Tensor = field(init=False)
     slots: torch.Tensor = field(init=False)
     is_real: torch.Tensor = field(init=False)
@@ -70,6 +75,8 @@ class FiaBackend(AttentionBackend[Metadata]):
         self._zero = torch.zeros((), dtype=dtype, device=device)
         self._workspace: torch.Tensor | None = None
         self._updater = Updater()
+        if spec.head_dim not in DOCUMENTED_HEAD_DIMS:
+            self._try_head_size()
 
     def allocate(self, step: Step) -> Metadata:
         return Metadata(step.shape.requests)
@@ -84,9 +91,13 @@ class FiaBackend(AttentionBackend[Metadata]):
             "actual_seq_lengths": starts[1:].tolist(),
             "actual_seq_lengths_kv": seq_lens.tolist(),
         }
+        metadata.parts = []
 
     def replay(self, metadata: Metadata, step: Step) -> None:
         self.fill(metadata, step)
+        if metadata.tasks:
+            capacity = len(metadata.tasks[0].arguments["key"])
+            metadata.lengths = fit_one_call(metadata.lengths, step.num_requests, capacity)
         self._updater.update(metadata.tasks, metadata.lengths)
 
     def derive(self, metadata: Metadata, step: Step) -> None:
@@ -121,13 +132,40 @@ class FiaBackend(AttentionBackend[Metadata]):
             "block_table": metadata.table,
             **self._options,
         }
+        capacity = len(call.cache.keys)
         if torch_npu.npu.is_current_stream_capturing():
+            metadata.lengths = fit_one_call(metadata.lengths, step.num_requests, capacity)
             output = self._capture_task(metadata, call.query, arguments)
-        else:
+            torch.where(metadata.is_real, output, self._zero, out=call.out)
+            return
+        metadata.parts = metadata.parts or split(metadata.lengths, capacity)
+        for requests, rows, lengths in metadata.parts:
+            arguments["block_table"] = metadata.table[requests]
             output, _ = torch_npu.npu_fused_infer_attention_score(
-                call.query.contiguous(), **arguments, **metadata.lengths
+                call.query[rows].contiguous(), **arguments, **lengths
             )
-        torch.where(metadata.is_real, output, self._zero, out=call.out)
+            torch.where(metadata.is_real[rows], output, self._zero, out=call.out[rows])
+
+    def _try_head_size(self) -> None:
+        """Which sizes FIA takes in the packed form depends on CANN's release, so ask it."""
+        spec, like = self.spec, self._zero
+        block = like.new_zeros(1, self.context.page_size, spec.num_kv_heads * spec.head_dim)
+        try:
+            torch_npu.npu_fused_infer_attention_score(
+                like.new_zeros(1, spec.num_heads, spec.head_dim),
+                block,
+                block,
+                block_table=like.new_zeros(1, 1, dtype=torch.int32),
+                actual_seq_lengths=[1],
+                actual_seq_lengths_kv=[1],
+                **self._options,
+            )
+            torch_npu.npu.synchronize()
+        except RuntimeError as error:
+            raise PluginError(
+                f"FIA on CANN {torch_npu.npu.utils.get_cann_version()} refuses heads of size "
+                f"{spec.head_dim} ({error}); upgrade CANN, or name the reference backend"
+            ) from error
 
     def _pages_behind(self, lengths: HostLengths) -> Any:
         """Each request's pages that lie wholly before its window.

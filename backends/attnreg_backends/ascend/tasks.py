@@ -60,3 +60,5 @@ class Updater:
                 finally:
                     npu.graph_task_update_end(stream)
                 task.updated.record(stream)
+        # A step that was loaded and never replayed has left the events set.
+        npu.current_stream().wait_stream(stream)

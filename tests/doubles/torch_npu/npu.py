@@ -7,6 +7,7 @@ import contextlib
 import weakref
 from collections import Counter
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 
@@ -32,6 +33,7 @@ class Stream:
     def wait_stream(self, stream):
         _require_not_stalled(stream)
         self.follows[stream] = stream.replays
+        state.unannounced.discard(stream)
 
     def synchronize(self):
         _require_not_stalled(self)
@@ -45,10 +47,13 @@ class State:
         self.graphs, self.max_graphs = weakref.WeakSet(), 2048
         self.capturing = self.stalled = None  # graphs
         self.section = None
+        self.unannounced = set()  # streams with an update whose event was set already
+        self.head_sizes = ()  # (128, 192) for a CANN that takes only the documented ones
         self.counts = Counter()
 
 
 state = State()
+utils = SimpleNamespace(get_cann_version=lambda module="CANN": "9.1.0")
 
 
 def _require_not_stalled(stream):
@@ -83,6 +88,8 @@ class ExternalEvent:
 
     def record(self, stream=None):
         require(not state.section, "an event was recorded before its update had ended")
+        if self.recorded:
+            state.unannounced.add(stream or state.stream)
         self.recorded = True
         if state.stalled:
             state.stalled.run_if_released()
@@ -107,6 +114,7 @@ class NPUGraph:
 
     def replay(self):
         require(not state.capturing, "a graph cannot replay during a capture")
+        require(not state.unannounced, "an earlier record lets the replay overtake its update")
         _require_not_stalled(state.stream)
         self.stream, state.stalled = state.stream, self
         self.stream.replays += 1

@@ -51,6 +51,7 @@ class Call:
         require(query.dtype == key.dtype == value.dtype, "query, key and value differ in dtype")
         require(all(t.is_contiguous() for t in (query, key, value)), "a tensor is not contiguous")
         require(dim <= 256 and dim % 16 == 0, "the head size is not a multiple of 16 up to 256")
+        require(not state.head_sizes or dim in state.head_sizes, "TND does not take this head size")
         require(heads <= min(256, 64 * kv_heads) and heads % kv_heads == 0, "bad head counts")
         require(kv_heads * dim <= 65535 and key.numel() < 2**31, "the cache is too large")
         require(len(query) <= 65536, "there are more than 65536 tokens")
@@ -72,6 +73,9 @@ class Call:
             require(start <= end, "the offsets decrease")
             require(length == 0 or length >= end - start, "a KV length is below its query's")
             require(length <= table.shape[1] * self.block_size, "a KV length exceeds the table")
+            require(end - start != 1 or length <= 262144, "a decode's context is past 262144")
+        listed = sum(-(-length // self.block_size) for length in lengths)
+        require(listed <= len(self.key), "the requests list more blocks than the cache has")
 
     @property
     def workspace_bytes(self):
