@@ -4,6 +4,7 @@ import datetime
 import functools
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -61,6 +62,12 @@ def differing_plans_are_named(rank):
         Engine(page_size=8 if rank == 1 else 4, runner={"process_group": dist.group.WORLD})
 
 
+def ranks_on_different_gpus_have_equal_plans(rank):
+    runner = {"process_group": dist.group.WORLD, "driver": attnreg.RecordedDriver()}
+    device = replace(attnreg.Device.named("h100"), index=rank)
+    Engine(device=device, backend="reference", mode="NONE", runner=runner).step({"a": 2})
+
+
 def a_tensor_parallel_model_equals_the_whole(rank):
     world, spec = dist.get_world_size(), AttentionSpec(num_heads=8, num_kv_heads=2, head_dim=WIDTH)
     torch.manual_seed(0)
@@ -103,6 +110,7 @@ SCENARIOS = (
     a_bad_batch_stops_every_rank_and_hangs_none,
     a_rank_that_cannot_start_stops_the_others,
     differing_plans_are_named,
+    ranks_on_different_gpus_have_equal_plans,
     a_tensor_parallel_model_equals_the_whole,
 )
 

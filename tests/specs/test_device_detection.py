@@ -9,7 +9,7 @@ import torch
 
 import attnreg
 from attnreg import Cache, ConfigError, Device, Plan
-from attnreg._runtime import drivers
+from attnreg._graphs import drivers
 from tests.support.cli import run_command
 from tests.support.toy import FULL, plan_for
 
@@ -87,18 +87,23 @@ def test_an_amd_gpu_is_not_taken_for_nvidias(monkeypatch, device):
     assert Device.detect("cpu").platform == "cpu"
 
 
-@pytest.mark.parametrize("command", [["backends"], ["check", "reference", "--device", "cpu"]])
+@pytest.mark.parametrize(
+    "command", ["backends", "check reference --device cpu", "explain config.json --device h100"]
+)
 def test_a_device_extension_that_breaks_torchs_import_is_named_with_no_traceback(tmp_path, command):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     (tmp_path / "no_cann.py").write_text("raise ImportError('libhccl.so is missing')")
     (info := tmp_path / "no_cann-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: no_cann\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = no_cann:load\n")
     path = os.pathsep.join([str(tmp_path), *sys.path])
     ran = subprocess.run(
-        [sys.executable, "-m", "attnreg", *command],
+        [sys.executable, "-m", "attnreg", *command.split()],
+        cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": path, "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"},
         capture_output=True,
         text=True,
     )
     assert (ran.returncode, "Traceback" in ran.stderr) == (2, False)
-    assert all(word in ran.stderr for word in ("torch_npu", "libhccl.so", "AUTOLOAD=0"))
+    assert all(word in ran.stderr for word in ("torch_npu", "AUTOLOAD=0"))
+    assert "libhccl.so" in ran.stderr or command.startswith("explain")

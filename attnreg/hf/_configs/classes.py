@@ -27,7 +27,9 @@ def keys_of(source: object, *, probed: bool) -> Keys:
     """The text decoder's part of a dict or of a transformers config."""
     try:
         from transformers import PreTrainedConfig
-    except ImportError:
+    except ImportError as error:
+        if error.__cause__:  # it is installed, and something that it imports is broken
+            raise ModelError(f"transformers fails to import: {describe(error.__cause__)}") from None
         raise ModelError(INSTALL_HINT) from None
     if isinstance(source, dict):
         return _from_record(checked_copy(source))
