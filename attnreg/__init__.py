@@ -28,7 +28,6 @@ from attnreg._specs.device import Device
 from attnreg._specs.layers import AttentionSpec, Latent, Layer, Spec, StateSpec, StateTensor
 from attnreg._specs.modes import GraphMode, GraphSupport, resolve_mode
 from attnreg._specs.report import BackendInfo, CacheLayout, Need, Padding, Refusal, Support
-from attnreg._specs.report import BackendInfo, CacheLayout, Padding, Refusal, Support
 from attnreg._versions import TESTED_VERSIONS, warn_if_untested
 
 if TYPE_CHECKING:

@@ -18,6 +18,7 @@ from attnreg._graphs.dispatch import GraphKey
 from attnreg._graphs.stats import Stats
 from attnreg._specs.config import Config
 from attnreg._specs.modes import GraphMode
+from attnreg._versions import warn_if_untested
 
 DummyStep = Callable[[Rows, str | None], AbstractContextManager[dict[str, Any]]]
 """Given the rows and a variant: the scope of a pass over padding, and the model's arguments."""
@@ -34,6 +35,7 @@ class CompiledModel:
         split_ops: SplitOps,
         compiler: PieceCompiler | None,
     ) -> None:
+        warn_if_untested("torch", torch.__version__, "compile=True")
         self._forward, self._config, self._stats = forward, config, stats
         self._split_ops, self._compiler = split_ops, compiler or inductor
         self._traces: dict[str | None, list[Trace]] = {}

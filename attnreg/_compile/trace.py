@@ -50,7 +50,9 @@ class Trace:
     ) -> None:
         self._calls = calls  # the graph has only their handles
         given = {**arguments, _LAST_TOKENS: _last_tokens()}
-        tensors = {k: _dynamic(v, symbolic) for k, v in given.items() if isinstance(v, torch.Tensor)}
+        tensors = {
+            k: _dynamic(v, symbolic) for k, v in given.items() if isinstance(v, torch.Tensor)
+        }
         requests = {name: tensors[name] for name in (_LAST_TOKENS, *by_request)}
         tokens = {name: tensor for name, tensor in tensors.items() if name not in requests}
         others = {name: value for name, value in arguments.items() if name not in tensors}
