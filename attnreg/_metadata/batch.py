@@ -93,6 +93,7 @@ class CheckedBatch:
         ragged_decode: It would be a decode, but that some request brings fewer drafts.
         shares_pages: A host table shows that one request reads a page that another writes.
         tables: By group.
+        is_resident: Whether each of those is the engine's own tensor, read where it lies.
         rows: Each request's row in the tables that are the engine's own.
         last_row: The largest of those.
         on_scratch: Whether ids may name the scratch pages.
@@ -109,6 +110,7 @@ class CheckedBatch:
     ragged_decode: bool = False
     shares_pages: bool = False
     tables: Sequence[Table] = ()
+    is_resident: bool = True
     rows: IntArray | None = None
     last_row: int = 0
     state_slots: IntArray | None = None

@@ -42,6 +42,7 @@ class MetadataBuffers:
         seq_lens: One row where padding requests are empty, and one where they are not.
         written: The slot mapping with -1 for tokens that write nothing of the engine's. In a state
             group, the first slot of the page that has the state slot's id.
+        write_counts: For kernels: two hash tables of how many new tokens go to each page.
         pages: The groups' page tables and page lists.
     """
 
@@ -65,6 +66,7 @@ class MetadataBuffers:
         self.slot_mapping, self.written = parts["slot_mapping"], parts["written"]
         self.page_ranges, self.page_starts = parts["page_ranges"], parts["page_starts"]
         self.shares_pages, self.pages = parts["shares_pages"], parts["pages"]
+        self.write_counts = parts["write_counts"]
 
     def page_table(self, layout: GroupLayout, requests: int) -> torch.Tensor:
         return self.pages.narrow(0, layout.table_at, requests * layout.width).view(-1, layout.width)

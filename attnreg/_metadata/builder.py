@@ -1,7 +1,6 @@
 """The metadata builder: from a checked batch to each group's `Step`."""
 
 import importlib.util
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, cast
 
@@ -13,11 +12,12 @@ from attnreg._contract.step import HostLengths, Step, StepShape, StepTensors
 from attnreg._errors import PluginError
 from attnreg._metadata.batch import CheckedBatch, HostTable, Table
 from attnreg._metadata.buffers import Message, MetadataBuffers, split_message
-from attnreg._metadata.derive import DeviceTable, TorchDerivation
+from attnreg._metadata.derive import TorchDerivation
 from attnreg._metadata.faults import FaultLog
+from attnreg._metadata.input_buffer import InputValues
 from attnreg._metadata.layout import ABSENT, GroupLayout, GroupMemory, lay_out
 from attnreg._metadata.padding import PaddedShape
-from attnreg._metadata.upload import pinned_ring
+from attnreg._metadata.pinned import PinnedRing
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
 
@@ -33,63 +33,46 @@ class MetadataBuilder:
     def __init__(
         self, plan: Plan, memories: Sequence[GroupMemory], sizes: MetadataSizes, driver: Driver
     ) -> None:
-        self._page_size, self._driver = plan.page_size, driver
+        self._page_size = plan.page_size
         self.layouts = lay_out(plan, memories, sizes)
         self.buffers = buffers = MetadataBuffers(sizes, driver.device)
-        ring = pinned_ring(buffers.received, driver)
-        self.faults = FaultLog(len(ring), driver)
-        messages = (split_message(each.memory, len(memories)) for each in ring)
-        arrays = [Message(*(part.numpy() for part in message)) for message in messages]
-        self._turns = itertools.cycle(list(zip(itertools.count(), arrays, ring, strict=False)))
-        self._in_flight: list[list[torch.Tensor]] = [[] for _ in ring]
-        self._has_pools = any(each.next_in_pool != at for at, each in enumerate(memories))
+        self._ring = ring = PinnedRing(len(buffers.received), driver)
+        self.faults = FaultLog(len(ring.messages), driver)
+        messages = (split_message(each, len(memories)) for each in ring.messages)
+        self._messages = [Message(*(part.numpy() for part in message)) for message in messages]
         self._derive = _derivation(driver.device)(
             buffers, self.layouts, plan.page_size, ring, self.faults, driver
         )
         self._captured: dict[tuple[int, StepShape], tuple[StepTensors, dict[str, Any]]] = {}
 
-    def load(self, batch: CheckedBatch, padded: PaddedShape, number: int) -> None:
+    def load(
+        self, batch: CheckedBatch, padded: PaddedShape, number: int, inputs: InputValues = ()
+    ) -> None:
         """Queue the step's metadata on the current stream. A fault will name it by `number`."""
-        turn, message, (_, wait, record) = next(self._turns)
-        if wait is not None:
-            wait.synchronize()
-        self.faults.collect()
-        self.faults.steps[turn] = number
-        requests = batch.requests
+        turn = self._ring.next_turn()
+        self.faults.start(turn, number)
+        message, requests = self._messages[turn], batch.requests
         message.query_starts[: requests + 1] = batch.query_starts
         message.seq_lens[:requests] = batch.seq_lens
         if batch.rows is not None:
             message.rows[:requests] = batch.rows
         if batch.state_slots is not None:
             message.state_slots[:requests] = batch.state_slots
+        tables = batch.tables if batch.is_resident else self._receive(batch.tables, message)
+        self._derive(turn, batch, padded, tables, inputs)
 
-        self._in_flight[turn].clear()
-        tables: list[DeviceTable | None] = []
-        last = on_device = None
-        for table in batch.tables:
-            if table is not last and table is not None:
-                last, on_device = table, self._on_device(table, batch, message, turn)
-            tables.append(None if table is None else on_device)
-        self._derive(turn, batch, padded, tables)
-        if record is not None:
-            self._driver.record(record)
-
-    def _on_device(
-        self, table: Table, batch: CheckedBatch, message: Message[Any], turn: int
-    ) -> DeviceTable:
-        received, driver = self.buffers.message, self._driver
-        if isinstance(table, torch.Tensor):
-            return DeviceTable(table, None if batch.rows is None else received.rows, False)
-        if not isinstance(table, HostTable):
-            return DeviceTable(cast(Callable[[], torch.Tensor], table)(), None, False)
-        # Row `n` of this view starts at entry `n`, so a request's start serves as its row.
-        count, width = len(table.ids), -(-batch.max_seq_len // self._page_size)
-        pinned = driver.host_buffer(4 * count).view(torch.int32).copy_(torch.from_numpy(table.ids))
-        ids = torch.empty(count + width, dtype=torch.int32, device=driver.device)
-        driver.upload(ids[:count], pinned, None)
-        self._in_flight[turn].append(pinned)
-        message.table_starts[: batch.requests] = table.starts[:-1]
-        return DeviceTable(ids.unfold(0, width, 1), received.table_starts, not self._has_pools)
+    def _receive(self, tables: Sequence[Table], message: Message[Any]) -> list[torch.Tensor | None]:
+        """Put each table where the device can read it."""
+        found: dict[int, torch.Tensor | None] = {}
+        for table in tables:
+            if id(table) in found:
+                continue
+            if isinstance(table, HostTable):
+                message.table_starts[: len(table.starts)] = table.starts
+                found[id(table)] = self._ring.stage(table.ids.astype(np.int32, copy=False))
+            else:
+                found[id(table)] = table() if callable(table) else table
+        return [found[id(table)] for table in tables]
 
     def step(self, group: int, batch: CheckedBatch, shape: StepShape) -> Step:
         """One group's view of the step that was loaded."""

@@ -1,6 +1,7 @@
 """The host's check of a batch, before anything is changed. It reads no table on the device."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +11,11 @@ from attnreg._errors import StepError
 from attnreg._metadata.batch import Batch, CheckedBatch, IntArray, PaddedBatch, Table
 from attnreg._metadata.host_table import HostTableReader, check_table
 from attnreg._metadata.layout import GroupLayout
-from attnreg._metadata.lengths import check_bounds, check_lengths, host_ints
+from attnreg._metadata.lengths import check_bounds, check_lengths, check_rows, host_ints
 from attnreg._resolver.plan import Plan
 
 _INDEX_TYPES = (torch.int32, torch.int64)
+_TABLE_TYPES = (torch.Tensor, np.ndarray, list)
 
 
 class BatchChecker:
@@ -34,26 +36,27 @@ class BatchChecker:
         checked = check_lengths(batch.query_lens, batch.computed_lens, self._plan.config)
         checked.on_scratch = on_scratch
         if batch.rows is not None:
-            checked.rows = rows = host_ints("rows", batch.rows, checked.requests)
-            if checked.requests:
-                _, checked.last_row = check_bounds("rows", rows, 0, 2**31 - 1)
+            checked.rows, checked.last_row = check_rows(batch.rows, checked.requests)
         if self._states:
             checked.state_slots = self._state_slots(batch.state_slots, checked)
         if checked.requests:
             checked.tables = self._tables(batch.page_table, checked)
         return checked
 
-    def _tables(self, tables: object, batch: CheckedBatch) -> list[Table]:
+    def _tables(self, tables: Any, batch: CheckedBatch) -> list[Table]:
         found: list[Table] = [None] * len(self._layouts)
-        page_size, reader, last, checked = self._plan.page_size, None, None, None
-        is_one = isinstance(tables, torch.Tensor) or not isinstance(tables, Mapping)
+        reader = last = checked = None
+        # The last test is the slow one, and takes in the others.
+        is_one = not isinstance(tables, dict) and (
+            isinstance(tables, _TABLE_TYPES) or not isinstance(tables, Mapping)
+        )
         for index in self._paged:
-            table = tables if is_one else tables.get(index)  # type: ignore[attr-defined]
+            table = tables if is_one else tables.get(index)
             if table is None:
                 raise StepError(f"page_table is missing for {self._plan.groups[index]}")
             if not isinstance(table, torch.Tensor):
-                reader = reader or HostTableReader(batch, page_size)
-                found[index] = reader.read(table, self._layouts[index])
+                reader = reader or HostTableReader(batch, self._plan.page_size)
+                found[index], batch.is_resident = reader.read(table, self._layouts[index]), False
                 continue
             if table is not last:
                 last, checked = table, self._device_table(table, batch)
@@ -68,7 +71,10 @@ class BatchChecker:
                 f"page_table is a tensor on {table.device}, not on {self._driver.device}; "
                 "give a host table as an array or as lists"
             )
-        return self._driver.hand_over(table[:, :width].clone()) if batch.rows is None else table
+        if batch.rows is not None:
+            return table
+        batch.is_resident = False
+        return self._driver.hand_over(table[:, :width].clone())
 
     def _state_slots(self, given: object, batch: CheckedBatch) -> IntArray:
         if given is None and batch.requests:

@@ -1,10 +1,9 @@
-"""Deriving a step's metadata on the device, in plain torch. `fused` does the same in two kernels.
+"""Deriving a step's metadata on the device, in plain torch. `fused` does the same in Triton.
 
 Nothing here reads a value back, so it runs on any device without a wait.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -13,22 +12,10 @@ from attnreg._contract.step import visible_columns
 from attnreg._metadata.batch import CheckedBatch
 from attnreg._metadata.buffers import MetadataBuffers
 from attnreg._metadata.faults import GROUP_SHIFT, KIND_SHIFT, REQUEST_SHIFT, Fault, FaultLog
+from attnreg._metadata.input_buffer import InputValues
 from attnreg._metadata.layout import ABSENT, GroupLayout, pool_mates
 from attnreg._metadata.padding import PaddedShape
-from attnreg._metadata.upload import Pinned
-
-
-class DeviceTable(NamedTuple):
-    """A group's page table, where the device can read it.
-
-    Attributes:
-        rows: Each request's row of `ids`: a part of the `Message`, or `None` for rows in order.
-        is_checked: Whether the host has already looked for pages that are listed twice.
-    """
-
-    ids: torch.Tensor
-    rows: torch.Tensor | None
-    is_checked: bool
+from attnreg._metadata.pinned import PinnedRing
 
 
 class TorchDerivation:
@@ -39,7 +26,7 @@ class TorchDerivation:
         buffers: MetadataBuffers,
         layouts: Sequence[Sequence[GroupLayout]],
         page_size: int,
-        ring: Sequence[Pinned],
+        ring: PinnedRing,
         faults: FaultLog,
         driver: Driver,
     ) -> None:
@@ -51,19 +38,32 @@ class TorchDerivation:
         turn: int,
         batch: CheckedBatch,
         padded: PaddedShape,
-        tables: Sequence[DeviceTable | None],
+        tables: Sequence[torch.Tensor | None],
+        inputs: InputValues,
     ) -> None:
-        """Queue the work for the message in buffer `turn` of the ring."""
+        """Queue the work for the message of this turn.
+
+        A table is the engine's own, or the flat ids of a `HostTable` in pinned memory.
+        """
         with self._driver.on_device(), torch.inference_mode():
-            self._driver.upload(self._buffers.received, self._ring[turn].memory, None)
+            self._driver.upload(self._buffers.received, self._ring.messages[turn], None)
+            for target, source in inputs:
+                if target.by_request:
+                    target.fill(source, batch.requests, padded.requests, self._ring)
+                else:
+                    target.fill(source, batch.tokens, padded.tokens, self._ring)
             layouts = self._layouts[padded.step.decode]
             step = _Step(self._buffers, layouts, self._page_size, batch, padded)
             for group, layout in enumerate(layouts):
                 step.pad(group, layout)
-            tables_read = [step.place(group, table) for group, table in enumerate(tables)]
-            for group, (table, pages) in enumerate(zip(tables, tables_read, strict=True)):
-                if table and pages is not None and not table.is_checked:
+            seen = [step.place(group, table) for group, table in enumerate(tables)]
+            for group, (table, pages) in enumerate(zip(tables, seen, strict=True)):
+                if table is None or pages is None:
+                    continue
+                if table.dim() == 2:  # the host has looked through its own
                     step.find_conflicts(group, pages)
+                if not batch.on_scratch:  # probes use one set of ids
+                    step.find_other_groups(group, pages)
             self._faults.words[turn].copy_(step.fault, non_blocking=True)
 
 
@@ -146,7 +146,7 @@ class _Step:
             out.page_table(layout, shape.requests)[requests:, :width] = page
             self._list(group, slice(requests, shape.requests), self._range(width), page)
 
-    def place(self, group: int, table: DeviceTable | None) -> torch.Tensor | None:
+    def place(self, group: int, table: torch.Tensor | None) -> torch.Tensor | None:
         """Fill a group's page table and slot mapping. Returns the pages seen, -1 for the rest."""
         out, batch, layout, page_size = (
             self._out,
@@ -161,8 +161,7 @@ class _Step:
             return None
         columns = self._range(-(-batch.max_seq_len * layout.split // page_size))
         sources = visible_columns(columns, out.page_ranges[group, :requests])
-        rows = self._range(requests) if table.rows is None else table.rows[:requests]
-        ids = table.ids[rows[:, None], sources // layout.split].long()
+        ids = self._read(table, sources // layout.split).long()
         is_bad = (ids < 0) | (ids >= (layout.size if batch.on_scratch else layout.capacity))
         self._report(group, is_bad * Fault.BAD_PAGE, sources // layout.split)
         ids = ids.masked_fill(is_bad, layout.scratch)
@@ -185,6 +184,15 @@ class _Step:
         out.slot_mapping[group, :tokens] = slots.where(is_stored, layout.scratch * page_size)
         out.written[group, :tokens] = slots.where(is_stored, -1)
         return ids.where((sources == columns) & (ids != layout.scratch), -1)
+
+    def _read(self, table: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        """Some entries of each request's row."""
+        message, requests = self._out.message, self._batch.requests
+        if table.dim() == 1:
+            ids = table.to(columns.device, non_blocking=True)
+            return ids[message.table_starts[:requests, None] + columns]
+        rows = self._range(requests) if self._batch.rows is None else message.rows[:requests]
+        return table[rows[:, None], columns]
 
     def _list(
         self, group: int, requests: slice, columns: torch.Tensor, pages: torch.Tensor | int
@@ -218,8 +226,13 @@ class _Step:
         self._report(group, repeats, self._positions[:, None] // page_size, self._owners)
         if self._shape.decode and layout.needs_unshared_decodes:
             self._report(group, is_shared * Fault.SHARED_PAGE, columns)
+
+    def find_other_groups(self, group: int, pages: torch.Tensor) -> None:
+        """Likewise, with what the groups that share this one's memory write."""
         for mate in pool_mates(self._layouts, group):
-            taken = _count(out.written[mate, :tokens].long() // page_size, pages) * is_seen > 0
+            written = self._out.written[mate, : self._batch.tokens].long() // self._page_size
+            taken = _count(written, pages) * (pages >= 0) > 0
+            columns = self._range(pages.shape[1]) // self._layouts[group].split
             self._report(group, taken * Fault.OTHER_GROUP, columns)
 
     def _report(

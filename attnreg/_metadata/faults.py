@@ -43,23 +43,27 @@ class FaultLog:
 
     Attributes:
         words: Where the device reports.
-        steps: The number of the step that each word belongs to.
         pending: Faults that have been found and not yet raised.
     """
 
     def __init__(self, size: int, driver: Driver) -> None:
         self._driver, self._event = driver, driver.event()
         self.words = driver.host_buffer(8 * size).view(torch.int64).zero_()
-        self.steps = [0] * size
+        self._steps = [0] * size
         self.pending: list[str] = []
         self._array, self._clear = self.words.numpy(), bytes(8 * size)
+        self._word_values = self._array.data
 
-    def collect(self) -> None:
+    def start(self, turn: int, step: int) -> None:
+        """Give a word to the step of this number. Its last step must have ended."""
+        if self._word_values[turn]:
+            self._collect()
+        self._steps[turn] = step
+
+    def _collect(self) -> None:
         """Take in what the device has reported so far."""
-        if self._array.tobytes() == self._clear:
-            return
         self.wait()  # or a step that is still running could report the same fault again
-        for step, word in sorted(zip(self.steps, self._array.tolist(), strict=True)):
+        for step, word in sorted(zip(self._steps, self._array.tolist(), strict=True)):
             if word:
                 self.pending.append(_describe(step, word))
         self._array.fill(0)
@@ -70,7 +74,8 @@ class FaultLog:
         self._event.synchronize()
 
     def raise_any(self) -> None:
-        self.collect()
+        if self._array.tobytes() != self._clear:
+            self._collect()
         if self.pending:
             faults, self.pending = self.pending, []
             raise StepError("\n".join(faults))

@@ -1,4 +1,4 @@
-"""The two Triton kernels of `FusedDerivation`. Both run on a grid of requests by groups."""
+"""The Triton kernels that derive the metadata. Both run on a grid of requests by groups."""
 
 import triton
 import triton.language as tl
@@ -9,6 +9,7 @@ from attnreg._resolver.memory import HEADER_FIELDS
 
 # The header's fields: first the step's, then each group's table's. An address of 0 means "none".
 STEP_FIELDS = (
+    COPIES,  # of inputs, for `receive`
     REQUESTS,
     TOKENS,
     PADDED_REQUESTS,
@@ -21,10 +22,8 @@ STEP_FIELDS = (
     SEQ_LENS_ITEMSIZE,
     SLOT_MAPPING,
     SLOT_MAPPING_ITEMSIZE,
-) = tuple(map(tl.constexpr, range(12)))
-TABLE_FIELDS = IDS, ITEMSIZE, ROW_STRIDE, COLUMN_STRIDE, ROWS, IS_CHECKED = tuple(
-    map(tl.constexpr, range(6))
-)
+) = tuple(map(tl.constexpr, range(13)))
+TABLE_FIELDS = IDS, ITEMSIZE, ROW_STRIDE, COLUMN_STRIDE, ROWS = tuple(map(tl.constexpr, range(5)))
 (
     CAPACITY,
     SIZE,
@@ -66,6 +65,7 @@ def place_tokens(
     fault,
     max_requests,
     max_tokens,
+    BUCKETS: tl.constexpr,
     PAGE: tl.constexpr,
 ):
     """Lengths, positions and the slot mapping. The program after the last request's pads."""
@@ -76,7 +76,7 @@ def place_tokens(
         return
     layout = _layout(header, layouts, group)
     _, positions, last_tokens, query_starts, seq_lens = shared
-    slot_mapping, written = by_token
+    slot_mapping, written, write_counts = by_token
     state_slots, page_ranges, page_starts, shares_pages = by_request
     first_token, first_request = group.to(tl.int64) * max_tokens, group * max_requests
     slot_mapping, written = slot_mapping + first_token, written + first_token
@@ -114,21 +114,27 @@ def place_tokens(
             if group == 0:
                 tl.store(positions + token, position, mask=is_token)
             if _field(layout, WIDTH) == 0:
-                tl.store(written + token, state_slot * PAGE, mask=is_token)
+                page = state_slot + 0 * token
+                tl.store(written + token, page * PAGE, mask=is_token)
             else:
-                slot = _slots(header, layout, fault, request, token, position, is_token, PAGE)
+                page, _unused = _page_ids(header, layout, request, position // PAGE, is_token)
+                place = (request, token, position, page)
+                slot = _slots(header, layout, fault, place, is_token, PAGE)
                 scratch_slot = _field(layout, SCRATCH) * PAGE
                 tl.store(
                     slot_mapping + token, tl.where(slot < 0, scratch_slot, slot), mask=is_token
                 )
                 tl.store(written + token, slot, mask=is_token)
+            for way in tl.static_range(2):
+                counter = _counter(write_counts, group, way, page, BUCKETS)
+                tl.atomic_add(counter, 1, mask=is_token, sem="relaxed")
         _report(fault, is_wrong.to(tl.int32) * BAD_LENGTH, request, request * 0)
 
 
 @triton.jit
-def _slots(header, layout, fault, request, token, position, is_token, PAGE: tl.constexpr):
+def _slots(header, layout, fault, place, is_token, PAGE: tl.constexpr):
     """Each token's slot, or -1 if it is to write nothing of the engine's."""
-    page, _ = _page_ids(header, layout, request, position // PAGE, is_token)
+    request, token, position, page = place
     slot = tl.where(page == _field(layout, SCRATCH), -1, page * PAGE + position % PAGE)
     address = tl.load(header + SLOT_MAPPING)
     if address != 0:
@@ -189,6 +195,7 @@ def gather_pages(
     fault,
     max_requests,
     max_tokens,
+    BUCKETS: tl.constexpr,
     PAGE: tl.constexpr,
 ):
     """The page table and the page list, and the check of every id that a new token sees."""
@@ -216,9 +223,9 @@ def gather_pages(
         if is_real:
             page, is_bad = _page_ids(header, layout, request, source // split, wanted)
             kind = is_bad.to(tl.int32) * BAD_PAGE
-            if _field(header + (1 + group) * FIELDS, IS_CHECKED) == 0:
-                is_seen = wanted & (column >= first) & (page != _field(layout, SCRATCH))
-                seen = (tl.where(is_seen, page, -2), source // split, request)
+            is_seen = wanted & (column >= first) & (page != _field(layout, SCRATCH))
+            seen = (tl.where(is_seen, page, -2), source // split, request)
+            if _may_conflict(message, layouts, shared, by_token, seen, BUCKETS, PAGE):
                 kind = tl.maximum(
                     kind, _conflicts(message, layouts, shared, by_token, max_tokens, seen, PAGE)
                 )
@@ -237,11 +244,51 @@ def gather_pages(
 
 
 @triton.jit
+def _counter(write_counts, group, way: tl.constexpr, page, BUCKETS: tl.constexpr):
+    """Where a group counts the new tokens that go to a page. Each way hashes it differently."""
+    bucket = page.to(tl.uint32)
+    if way:
+        bucket = bucket * 0x61C88647 >> 15
+    return write_counts + (2 * group + way) * BUCKETS + (bucket % BUCKETS).to(tl.int32)
+
+
+@triton.jit
+def _may_conflict(
+    message, layouts, shared, by_token, seen, BUCKETS: tl.constexpr, PAGE: tl.constexpr
+):
+    """False if each page has no writer but the request's own tokens in that column.
+
+    A collision can only raise a count. So this misses nothing, and spares nearly all pages the
+    search of `_conflicts`, which takes a time that grows with the step's tokens.
+    """
+    header, sent_starts, _, _ = message
+    _, positions, _, _, _ = shared
+    _, _, write_counts = by_token
+    page, column, request = seen
+    start, end = tl.load(sent_starts + request), tl.load(sent_starts + request + 1)
+    first = tl.load(positions + start) - column * PAGE
+    own = tl.maximum(tl.minimum(first + end - start, PAGE) - tl.maximum(first, 0), 0)
+    group = tl.program_id(1)
+    writers = _most_writers(write_counts, group, page, BUCKETS)
+    mate = _field(_layout(header, layouts, group), NEXT_IN_POOL)
+    while mate != group:
+        writers += _most_writers(write_counts, mate, page, BUCKETS)
+        mate = _field(_layout(header, layouts, mate), NEXT_IN_POOL)
+    return tl.max(((page >= 0) & (writers > own)).to(tl.int32)) > 0
+
+
+@triton.jit
+def _most_writers(write_counts, group, page, BUCKETS: tl.constexpr):
+    one = tl.load(_counter(write_counts, group, 0, page, BUCKETS))
+    return tl.minimum(one, tl.load(_counter(write_counts, group, 1, page, BUCKETS)))
+
+
+@triton.jit
 def _conflicts(message, layouts, shared, by_token, max_tokens, seen, PAGE: tl.constexpr):
     """For each of one request's pages, the worst conflict with a slot that the step writes."""
     header, sent_starts, _, _ = message
     _, positions, _, _, _ = shared
-    _, written = by_token
+    _, written, _ = by_token
     page, column, request = seen
     group, tokens = tl.program_id(1), _field(header, TOKENS)
     start, end = tl.load(sent_starts + request), tl.load(sent_starts + request + 1)
@@ -260,7 +307,7 @@ def _conflicts(message, layouts, shared, by_token, max_tokens, seen, PAGE: tl.co
         worst = tl.maximum(worst, tl.where(meets & ~(is_own & (rival == token)), kind, 0))
 
     mate = _field(_layout(header, layouts, group), NEXT_IN_POOL)
-    while mate != group:
+    while (mate != group) & (_field(header, ON_SCRATCH) == 0):  # probes use one set of ids
         for block in range(0, tokens, WRITES):
             token = block + tl.arange(0, WRITES)[None, :]
             slot = tl.load(written + mate.to(tl.int64) * max_tokens + token, token < tokens, -1)

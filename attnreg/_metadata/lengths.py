@@ -1,6 +1,7 @@
 """Checking the integers that the host gives for each request."""
 
 import functools
+import struct
 from typing import Any
 
 import numpy as np
@@ -14,19 +15,26 @@ from attnreg._specs.config import Config
 
 def check_lengths(query_lens: object, computed_lens: object, config: Config) -> CheckedBatch:
     """A batch's lengths, held against the config's limits."""
-    given = host_ints("query_lens", query_lens)
+    given = _flat_ints("query_lens", query_lens)
     requests = len(given)
     seq_lens = host_ints("computed_lens", computed_lens, requests)
     if requests > config.max_seqs:
         raise StepError(f"query_lens has {requests} requests; max_seqs is {config.max_seqs}")
     if not requests:
-        return CheckedBatch(0, 0, starts_of(given), seq_lens, 1, 0, 0, True)
+        return CheckedBatch(0, 0, np.zeros(1, np.int32), seq_lens, 1, 0, 0, True)
 
     limit = config.max_seq_len
-    query, starts, tokens, shortest, longest = _queries(given.tobytes(), limit)
+    shortest, longest = check_bounds("query_lens", given, 1, limit)
     least_computed, most_computed = check_bounds("computed_lens", seq_lens, 0, limit)
-    seq_lens += query
-    max_seq_len = most_computed + longest if shortest == longest else int(seq_lens.max())
+    if shortest == longest:
+        (query, starts), tokens = _even_queries(requests, longest), requests * longest
+        seq_lens += query
+        max_seq_len = most_computed + longest
+    else:
+        query = given.astype(np.int64)
+        starts = starts_of(query)
+        seq_lens += query
+        tokens, max_seq_len = starts.item(-1), seq_lens.item(seq_lens.argmax())
     if max_seq_len > limit:
         raise StepError(
             f"computed_lens + query_lens is {max_seq_len} for request {seq_lens.argmax()}; "
@@ -42,13 +50,17 @@ def check_lengths(query_lens: object, computed_lens: object, config: Config) -> 
     )
 
 
-@functools.lru_cache(maxsize=64)
-def _queries(lens: bytes, limit: int) -> tuple[IntArray, IntArray, int, int, int]:
-    """Query lengths with their starts, sum, minimum and maximum. Those of decodes repeat."""
-    query = np.frombuffer(lens, np.int64)
-    shortest, longest = check_bounds("query_lens", query, 1, limit)
-    starts = starts_of(query).astype(np.int32)
-    return query, starts, int(query.sum()), shortest, longest
+@functools.lru_cache(maxsize=256)
+def _even_queries(requests: int, length: int) -> tuple[IntArray, IntArray]:
+    """Query lengths that are all equal, and their starts. Those of decodes repeat."""
+    query = np.full(requests, length, np.int64)
+    return query, starts_of(query).astype(np.int32)
+
+
+def check_rows(given: object, requests: int) -> tuple[IntArray, int]:
+    """A copy of a batch's `rows`, and the largest."""
+    rows = _flat_ints("rows", given, requests)
+    return rows.astype(np.int32), check_bounds("rows", rows, 0, 2**31 - 1)[1] if requests else 0
 
 
 def starts_of(counts: IntArray) -> IntArray:
@@ -60,6 +72,10 @@ def starts_of(counts: IntArray) -> IntArray:
 
 def host_ints(field: str, values: object, requests: int | None = None) -> IntArray:
     """A new int64 array of one value a request."""
+    return _flat_ints(field, values, requests).astype(np.int64)
+
+
+def _flat_ints(field: str, values: object, requests: int | None = None) -> IntArray:
     array = values if isinstance(values, np.ndarray) else _as_array(field, values)
     if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
         raise StepError(
@@ -67,12 +83,17 @@ def host_ints(field: str, values: object, requests: int | None = None) -> IntArr
         )
     if requests is not None and len(array) != requests:
         raise StepError(f"{field} has {len(array)} entries for {requests} requests")
-    return array.astype(np.int64)
+    return array
 
 
 def _as_array(field: str, values: object) -> npt.NDArray[Any]:
     if isinstance(values, torch.Tensor) and not values.is_cpu:
         raise StepError(f"{field} must be on the host: reading it from {values.device} would stall")
+    if isinstance(values, list) and values and type(values[0]) is int:
+        try:  # in a quarter of the time that NumPy takes
+            return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
+        except struct.error:
+            pass
     try:
         return np.asarray(values)
     except (TypeError, ValueError) as error:

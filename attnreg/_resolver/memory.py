@@ -53,6 +53,7 @@ class MetadataSizes:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Each int32 buffer of `MetadataBuffers`."""
         groups, requests, tokens = len(self.widths), self.requests, self.tokens
+        buckets = min(2**16, 32 << tokens.bit_length())
         return {
             "received": (2 * HEADER_FIELDS * (1 + groups) + 5 * requests,),
             "layouts": (2, groups, 2 * HEADER_FIELDS),
@@ -63,6 +64,7 @@ class MetadataSizes:
             "seq_lens": (2, requests),
             "slot_mapping": (groups, tokens),
             "written": (groups, tokens),
+            "write_counts": (groups, 2, buckets),
             "state_slots": (groups, requests),
             "page_ranges": (groups, requests, 2),
             "page_starts": (groups, requests),

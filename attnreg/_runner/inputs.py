@@ -1,6 +1,7 @@
 """The model's inputs, at addresses that graphs can rely on."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,14 +11,12 @@ import torch
 
 from attnreg._contract.driver import Driver
 from attnreg._errors import ConfigError, StepError
-from attnreg._metadata.upload import FirstRows, Upload
+from attnreg._metadata.input_buffer import InputBuffer, InputValues
 from attnreg._runner.runtime import PreparedStep
 from attnreg._specs.config import Config
+from attnreg._specs.validate import check_count
 
 RESERVED_NAMES = ("positions", "variant")
-
-CheckedInputs: TypeAlias = Mapping[str, torch.Tensor | npt.NDArray[np.uint8]]
-"""Each input as a tensor on the device, or as its bytes on the host."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,18 @@ Input: TypeAlias = TokenInput | RequestInput
 
 
 def _check_declaration(declared: Input) -> None:
-    if not isinstance(declared.dtype, torch.dtype):
-        raise ConfigError(f"an input's dtype must be a torch.dtype, not {declared.dtype!r}")
-    object.__setattr__(declared, "shape", tuple(declared.shape))
+    dtype, shape, padding = declared.dtype, declared.shape, declared.padding
+    if not isinstance(dtype, torch.dtype):
+        raise ConfigError(f"an input's dtype must be a torch.dtype, not {dtype!r}")
+    sizes = shape if isinstance(shape, Iterable) else [shape]
+    shape = tuple(check_count("each size in an input's shape", n, least=0) for n in sizes)
+    object.__setattr__(declared, "shape", shape)
+    try:
+        held = torch.full((), padding, dtype=dtype, device="cpu").item()
+    except (TypeError, RuntimeError, OverflowError):
+        held = None
+    if held is None or (held != padding and not (dtype.is_floating_point or dtype.is_complex)):
+        raise ConfigError(f"an input's padding must be a number that {dtype} holds: {padding!r}")
 
 
 class Inputs:
@@ -72,97 +80,94 @@ class Inputs:
 
     Attributes:
         by_request: The names of those that have a row for each request.
+        no_values: What a step of nothing but padding loads.
     """
 
     def __init__(self, declared: Mapping[str, Input], config: Config, driver: Driver) -> None:
+        self.declared, self._device = dict(declared), driver.device
+        self._buffers: dict[str, InputBuffer] = {}
         for name, each in declared.items():
             if name in RESERVED_NAMES or not isinstance(each, Input):
                 raise ConfigError(
                     f"inputs[{name!r}] must be a TokenInput or a RequestInput, under a name other "
                     f"than {' or '.join(RESERVED_NAMES)}"
                 )
-        self.declared, self._driver = dict(declared), driver
-        self.by_request = {name for name in declared if isinstance(declared[name], RequestInput)}
-        self._uploads: dict[str, Upload] = {}
-        self._buffers: dict[str, FirstRows] = {}
-        for name, each in declared.items():
-            rows = config.max_seqs if name in self.by_request else config.step_tokens
+            by_request = isinstance(each, RequestInput)
+            rows = config.max_seqs if by_request else config.step_tokens
             with torch.inference_mode(False):
-                buffer = torch.empty((rows, *each.shape), dtype=each.dtype, device=driver.device)
-            self._buffers[name] = FirstRows(buffer)
+                tensor = torch.empty((rows, *each.shape), dtype=each.dtype, device=driver.device)
+            self._buffers[name] = InputBuffer(tensor, each.padding, by_request)
+        self.by_request = {name for name, buffer in self._buffers.items() if buffer.by_request}
+        self.no_values: InputValues = [(each, np.empty(0)) for each in self._buffers.values()]
 
     @property
     def nbytes(self) -> int:
-        return sum(rows.tensor.nbytes for rows in self._buffers.values())
+        return sum(buffer.rows.tensor.nbytes for buffer in self._buffers.values())
 
-    def check(self, given: Mapping[str, Any], tokens: int, requests: int) -> CheckedInputs:
+    def check(self, given: Mapping[str, Any], tokens: int, requests: int) -> InputValues:
         if given.keys() != self.declared.keys():
             raise StepError(f"the inputs are {list(self.declared)}; the step has {list(given)}")
-        checked: dict[str, Any] = {}
+        checked = []
         for name, value in given.items():
-            wanted, device = self.declared[name], self._driver.device
-            if on_host := not isinstance(value, torch.Tensor):
-                value = _from_host(name, value, wanted)
-            elif value.device != device:
+            wanted, buffer = self.declared[name], self._buffers[name]
+            if not isinstance(value, torch.Tensor):
+                value, dtype = _from_host(name, value, wanted), wanted.dtype
+            elif value.device == self._device:
+                dtype = value.dtype
+            else:
                 raise StepError(
-                    f"{name} is a tensor on {value.device}, not on {device}; "
+                    f"{name} is a tensor on {value.device}, not on {self._device}; "
                     "give host values as a list or an array"
                 )
-            by_request = name in self.by_request
-            shape = (requests if by_request else tokens, *wanted.shape)
-            if value.dtype != wanted.dtype or value.shape != shape:
-                why = f"query_lens {'has' if by_request else 'add up to'} {shape[0]}"
+            shape = (requests if buffer.by_request else tokens, *wanted.shape)
+            if dtype != wanted.dtype or value.shape != shape:
+                why = f"query_lens {'has' if buffer.by_request else 'add up to'} {shape[0]}"
                 raise StepError(
                     f"{name} must be {wanted.dtype} of shape {shape}, as {why}; "
-                    f"it is {value.dtype} of {tuple(value.shape)}"
+                    f"it is {dtype} of {tuple(value.shape)}"
                 )
-            value = value.detach() if value.requires_grad else value
-            checked[name] = _bytes(value).numpy() if on_host else value
+            checked.append((buffer, value))
         return checked
-
-    def load(self, checked: CheckedInputs, step: PreparedStep) -> None:
-        """Queue the copies, and reset the padding, which the model may have written to."""
-        for name, rows in self._buffers.items():
-            if name in self.by_request:
-                real, padded = step.num_requests, step.padded_requests
-            else:
-                real, padded = step.num_tokens, step.padded_tokens
-            if real:
-                if isinstance(value := checked[name], np.ndarray):
-                    self._upload(name).send(value)
-                else:
-                    rows[real].copy_(value)
-            if padded > real:
-                rows.tensor[real:padded].fill_(self.declared[name].padding)
 
     def views(self, step: PreparedStep) -> dict[str, torch.Tensor]:
         return {
-            name: rows.tensor[
-                : step.padded_requests if name in self.by_request else step.padded_tokens
+            name: each.rows.tensor[
+                : step.padded_requests if each.by_request else step.padded_tokens
             ]
-            for name, rows in self._buffers.items()
+            for name, each in self._buffers.items()
         }
 
-    def _upload(self, name: str) -> Upload:
-        """Made at first use: most inputs never come from the host, and need no pinned memory."""
-        if name not in self._uploads:
-            with torch.inference_mode(False):
-                self._uploads[name] = Upload(_bytes(self._buffers[name].tensor), self._driver)
-        return self._uploads[name]
+    def clear(self, step: PreparedStep) -> None:
+        """Fill all of a step's rows with padding."""
+        for name, view in self.views(step).items():
+            view.fill_(self.declared[name].padding)
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.flatten().view(torch.uint8)
-
-
-def _from_host(name: str, values: Any, wanted: Input) -> torch.Tensor:
+def _from_host(name: str, values: Any, wanted: Input) -> npt.NDArray[Any]:
+    """An array whose elements have the bytes of the input's."""
     try:
-        exact = torch.from_numpy(np.array(values, order="C"))
+        given = np.asarray(values)
     except (TypeError, ValueError) as error:
         raise StepError(f"{name} is not an array of numbers: {error}") from None
-    if not exact.numel():
-        return torch.empty((0, *wanted.shape), dtype=wanted.dtype)
-    tensor = exact.to(wanted.dtype)
-    if tensor is not exact and not tensor.is_floating_point() and (tensor != exact).any():
+    if given.dtype.kind not in ("biufc" if wanted.dtype.is_complex else "biuf"):
+        raise StepError(f"{name} is not an array of numbers for {wanted.dtype}, but {given.dtype}")
+    if not given.size:
+        return np.empty((0, *wanted.shape))
+    dtype = _numpy_dtype(wanted.dtype)
+    if dtype is None:
+        rounded = torch.from_numpy(given.astype(np.float32)).to(wanted.dtype)
+        return rounded.view(torch.int16 if rounded.itemsize == 2 else torch.int8).numpy()
+    if given.dtype == dtype:
+        return given
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype)
+    if dtype.kind in "biu" and (array != given).any():
         raise StepError(f"{name} has values that {wanted.dtype} cannot hold")
-    return tensor
+    return array
+
+
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
+    """NumPy has no bfloat16 and no fp8."""
+    is_foreign = dtype.is_floating_point and dtype.itemsize <= 2 and dtype != torch.float16
+    return None if is_foreign else torch.empty(0, dtype=dtype, device="cpu").numpy().dtype

@@ -49,9 +49,7 @@ class Model:
 
     def execute(self, code: Forward, step: PreparedStep, inputs: Mapping[str, Any]) -> Any:
         """Load a step, and replay its graphs or else call `code`."""
-        checked = self.inputs.check(inputs, step.num_tokens, step.num_requests)
-        self.runtime.load(step)
-        self.inputs.load(checked, step)
+        self.runtime._load(step, self.inputs.check(inputs, step.num_tokens, step.num_requests))
         if step.key is None or step.mode is GraphMode.NONE:
             with self.runtime.forward(step):
                 result = self.call(code, step)
@@ -85,8 +83,7 @@ class Model:
     ) -> Iterator[dict[str, Any]]:
         """The scope of one eager pass over padding. Yields the model's arguments."""
         step = self.runtime._prepare_dummy(rows.tokens, rows.requests, decode, variant)
-        self.runtime.load(step)
-        self.inputs.load({}, step)
+        self.runtime._load(step, self.inputs.no_values)
         with self.runtime.forward(step):
             yield self._arguments(step)
 

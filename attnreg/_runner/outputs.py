@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from attnreg._errors import StepError
 from attnreg._forward.context import current_context
 from attnreg._forward.tape import Rows
-from attnreg._metadata.upload import FirstRows
+from attnreg._metadata.input_buffer import FirstRows
 from attnreg._runner.runtime import PreparedStep
 
 

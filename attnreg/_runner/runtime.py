@@ -18,6 +18,7 @@ from attnreg._graphs.drivers import driver_for
 from attnreg._metadata.batch import Batch, CheckedBatch
 from attnreg._metadata.builder import MetadataBuilder
 from attnreg._metadata.checker import BatchChecker
+from attnreg._metadata.input_buffer import InputValues
 from attnreg._metadata.padding import PaddedShape, captured_shape, eager_shape, request_rows
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.memory import MetadataSizes
@@ -209,11 +210,14 @@ class Runtime:
             StepError: The device has found a fault in the page table of an earlier step, or on
                 the CPU, of this one. This step has not been loaded.
         """
+        self._load(step, ())
+
+    def _load(self, step: PreparedStep, inputs: InputValues) -> None:
         self._check_step(step)
         self._loaded = self._hooked = None
         self.driver.start_step()
         number = self._steps + (not step._batch.on_scratch)
-        self._builder.load(step._batch, step._shape, number)
+        self._builder.load(step._batch, step._shape, number, inputs)
         if not self._peers:  # they hear of it in `prepare`, where no rank is left waiting
             self._builder.faults.raise_any()
         if step.key not in self._keys_without_hooks:

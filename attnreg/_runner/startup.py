@@ -68,12 +68,11 @@ def _capture(model: Model, key: GraphKey, stats: Stats) -> Captured:
     runtime = model.runtime
     step = runtime.prepare_capture(key)
     code = model.code_for(step)
-    runtime.load(step)
-    model.inputs.load({}, step)
+    runtime._load(step, model.inputs.no_values)
     # Libraries pick and build kernels for each new shape, which cannot be done in a capture.
     with runtime.forward(step):
         model.outputs.store(model.call(code, step))
-    model.inputs.load({}, step)
+    model.inputs.clear(step)
 
     piecewise, stitched = key.mode is GraphMode.PIECEWISE, code is not model.forward
     capture = Capture(runtime.driver, piecewise=piecewise, stitched=stitched)

@@ -16,6 +16,7 @@ def derivation(request, monkeypatch):
             attnreg.opaque(interpret, kernel, grid, *arguments)
 
         monkeypatch.setattr(fused, "_LEAST_PROGRAMS", 10)
-        monkeypatch.setattr(fused.FusedDerivation, "run", staticmethod(run))
+        monkeypatch.setattr(fused.receive, "PROGRAMS", 2)
+        monkeypatch.setattr(fused.FusedDerivation, "launch", staticmethod(run))
         monkeypatch.setattr(builder, "_derivation", lambda device: fused.FusedDerivation)
     return request.param

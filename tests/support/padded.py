@@ -25,7 +25,7 @@ class PaddedEngine:
         self.slots = torch.full((16,), -1, device=self.device)
         self.qkv = torch.zeros(16, spec.num_heads + 2 * spec.cache_heads, spec.key_dim, **floats)
         self.out = torch.empty(16, spec.num_heads, spec.value_dim, **floats)
-        self.driver, self.graphs = driver_for(self.device, self.registry), {}
+        self.driver, self.graphs = driver_for(self.plan.config.device, self.registry), {}
         self.histories, self.free = {}, list(range(1, PAGES))
 
     def capture(self, tokens, decode):

@@ -23,8 +23,17 @@ class CudaDriver(StreamDriver):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device, torch.cuda, torch.cuda.CUDAGraph)
         self._release_pool: Callable[[], object] = lambda: None
+        self._index: int = self._last_stream.device_index
+        self._last_handle: int | None = None
 
-    # These two are paid at each step, and torch's generic classes have no Python layer.
+    def start_step(self) -> None:
+        # A bare handle takes a tenth of the time of a stream object.
+        handle = torch._C._cuda_getCurrentRawStream(self._index)
+        if handle != self._last_handle:
+            super().start_step()
+            self._last_handle = handle
+
+    # torch's generic streams and events have no Python layer.
     def _current_stream(self) -> Any:
         return torch.accelerator.current_stream(self.device.index)
 

@@ -1,0 +1,39 @@
+"""The first kernel of `FusedDerivation`: it fetches a step's message and the model's inputs."""
+
+import triton
+import triton.language as tl
+
+# Sizes are in int32 words.
+COPY_FIELDS = SOURCE, TARGET, SIZE, PADDED_SIZE, PADDING_BITS = tuple(map(tl.constexpr, range(5)))
+FIELDS = tl.constexpr(len(COPY_FIELDS))
+PROGRAMS = 64
+BLOCK = tl.constexpr(1024)
+
+
+@triton.jit(
+    do_not_specialize=["message_size", "counts_size"],
+    do_not_specialize_on_alignment=["pinned", "copies"],
+)
+def receive(pinned, received, message_size, copies, write_counts, counts_size):
+    """Reading pinned memory in a kernel launches faster than a copy does, and ends sooner."""
+    first, stride = tl.program_id(0) * BLOCK, tl.num_programs(0) * BLOCK
+    copy_count = tl.load(pinned)  # the header's first field
+    for block in range(first, message_size, stride):
+        word = block + tl.arange(0, BLOCK)
+        wanted = word < message_size
+        tl.store(received + word, tl.load(pinned + word, mask=wanted), mask=wanted)
+    for block in range(first, counts_size, stride):
+        word = block + tl.arange(0, BLOCK)
+        tl.store(write_counts + word, 0, mask=word < counts_size)
+
+    for index in range(copy_count):
+        copy = copies + index * FIELDS
+        source = tl.load(copy + SOURCE).to(tl.pointer_type(tl.int32))
+        target = tl.load(copy + TARGET).to(tl.pointer_type(tl.int32))
+        size, end = tl.load(copy + SIZE).to(tl.int32), tl.load(copy + PADDED_SIZE).to(tl.int32)
+        padding_bits = tl.load(copy + PADDING_BITS)
+        for block in range(first, end, stride):
+            word = block + tl.arange(0, BLOCK)
+            padding = (padding_bits >> (word % 2 * 32).to(tl.int64)).to(tl.int32)
+            values = tl.load(source + word, mask=word < size)
+            tl.store(target + word, tl.where(word < size, values, padding), mask=word < end)
