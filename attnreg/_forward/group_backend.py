@@ -33,6 +33,7 @@ class GroupBackend:
     def __init__(self, plugin: Plugin, context: BackendContext, group: Group) -> None:
         self._name, self._context = f"{plugin.name} on {group}", context
         self._dtype = torch_dtype(context.config.dtype)
+        self._device_type = context.driver.device.type
         self._graph_metadata: dict[Hashable, Any] = {}
         self._metadata: Any = None
         self._is_padding: torch.Tensor | None = None
@@ -110,7 +111,10 @@ class GroupBackend:
             raise StepError(f"{layer}: its spec has {wanted}, and the call has {given}")
         if (rows := self.step.shape.tokens) < tokens:
             call = AttentionCall(query[:rows], key[:rows], value[:rows], out[:rows], cache, sinks)
-        self._forward(call)
+        if torch.is_autocast_enabled(self._device_type):  # a backend chooses its own precision
+            with torch.autocast(self._device_type, enabled=False):
+                return self._forward(call)
+        return self._forward(call)
 
     def mix(self, layer: str, call: StateCall, tokens: int) -> None:
         """Run a state layer, likewise."""

@@ -10,6 +10,7 @@ from attnreg._metadata.layout import GroupMemory
 from attnreg._registry.registry import Registry
 from attnreg._resolver.groups import Group
 from attnreg._resolver.plan import Plan
+from attnreg._runner.overlap import find_pools
 from attnreg._specs.layers import AttentionSpec, StateSpec
 from attnreg._specs.report import CacheLayout
 from attnreg._specs.validate import check_count
@@ -21,12 +22,26 @@ def check_cache(
     """Each group's pages or slots, of which the last are scratch memory."""
     if not isinstance(cache, Cache):
         raise ConfigError(f"cache must be an attnreg.Cache, not {type(cache).__name__}")
-    return [_check_group(cache, plan, group, registry, device) for group in plan.groups]
+    sizes = [_check_group(cache, plan, group, registry, device) for group in plan.groups]
+    scratch = [size - _scratch(plan, group) for size, group in zip(sizes, plan.groups, strict=True)]
+    return [
+        GroupMemory(
+            capacity=min(scratch[mate] for mate in pool),
+            size=sizes[index],
+            scratch=scratch[index],
+            next_in_pool=pool[(pool.index(index) + 1) % len(pool)],
+        )
+        for index, pool in enumerate(find_pools(cache, plan.groups))
+    ]
+
+
+def _scratch(plan: Plan, group: Group) -> int:
+    return plan.scratch_slots if isinstance(group.spec, StateSpec) else plan.scratch_pages
 
 
 def _check_group(
     cache: Cache, plan: Plan, group: Group, registry: Registry, device: torch.device
-) -> GroupMemory:
+) -> int:
     is_state = isinstance(group.spec, StateSpec)
     name, by_layer = ("cache.state", cache.state) if is_state else ("cache.kv", cache.kv)
     sizes = set()
@@ -39,28 +54,15 @@ def _check_group(
         else:
             sizes |= check_kv(where, cache.kv[layer], group, plan, registry, device)
             _check_scale_values(where, cache.kv[layer])
-    scratch = plan.scratch_slots if is_state else plan.scratch_pages
+    scratch = _scratch(plan, group)
     if len(sizes) != 1 or min(sizes) <= scratch:
         raise ConfigError(
             f"the tensors of {group} in {name} must have one length, above the {scratch} "
             f"scratch entries; they have {sorted(sizes)}"
         )
-    _check_apart(cache, group)
     if not is_state:
         check_count("the cache's number of token slots", min(sizes) * plan.page_size)
-    capacity = min(sizes) - scratch
-    return GroupMemory(capacity, min(sizes), capacity, group.index)
-
-
-def _check_apart(cache: Cache, group: Group) -> None:
-    """A group's layers share their page ids, so they cannot share memory. Two groups can."""
-    owners: dict[int, int] = {}
-    for layer in group.layers:
-        is_state = isinstance(group.spec, StateSpec)
-        tensors = cache.state[layer] if is_state else (cache.kv[layer].keys, cache.kv[layer].values)
-        for tensor in tensors:
-            if (owner := owners.setdefault(tensor.data_ptr(), layer)) != layer:
-                raise ConfigError(f"layers {owner} and {layer} have the same memory in the cache")
+    return min(sizes)
 
 
 def _check_state(

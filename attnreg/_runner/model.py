@@ -1,24 +1,34 @@
 """A forward function with its buffers, its compiled code and its graphs."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from attnreg._errors import AttnregWarning
 from attnreg._forward.tape import Rows
 from attnreg._graphs.dispatch import GraphKey
+from attnreg._runner.drafts import RejectedDrafts
 from attnreg._runner.inputs import Input, Inputs
 from attnreg._runner.outputs import Outputs, Result
 from attnreg._runner.runtime import PreparedStep, Runtime
+from attnreg._runner.weight_watch import WeightWatch
 from attnreg._specs.modes import GraphMode
 
 if TYPE_CHECKING:
     from attnreg._compile.model import CompiledModel
 
 Forward: TypeAlias = Callable[..., Any]
+
+_LATE_AUTOCAST = (
+    "autocast around a step has no effect: every step computes as the graphs were captured. "
+    "Start the runner, or call recapture(), inside the autocast"
+)
 
 
 @dataclass(frozen=True)
@@ -35,34 +45,66 @@ class Model:
 
     Attributes:
         compiled: Its compiled forms, once there are any.
+        autocast: The dtype of the autocast that was in force at the start, if any.
+        weights: A watch on the tensors that its graphs read, once there are any.
     """
 
     def __init__(self, forward: Forward, inputs: Mapping[str, Input], runtime: Runtime) -> None:
         self.forward, self.runtime = forward, runtime
-        plan = runtime.plan
-        self.inputs = Inputs(inputs, plan.config, runtime.driver)
-        self.outputs = Outputs(
-            max((0, *plan.decode_sizes, *plan.mixed_sizes)), plan.config.max_seqs
-        )
+        plan, driver = runtime.plan, runtime.driver
+        self.inputs = Inputs(inputs, plan.config, driver)
+        largest = max((0, *plan.decode_sizes, *plan.mixed_sizes))
+        self.outputs = Outputs(largest, plan.config.max_seqs, driver)
         self.graphs: dict[GraphKey, Captured] = {}
         self.compiled: CompiledModel | None = None
+        self.weights: WeightWatch | None = None
+        self._device_type = driver.device.type
+        self.autocast = self._current_autocast()
+        self._drafts = RejectedDrafts(runtime._mixers) if runtime._mixers else None
+        if self._drafts:
+            runtime._guards.append(self._drafts.check)
 
     def execute(self, code: Forward, step: PreparedStep, inputs: Mapping[str, Any]) -> Any:
         """Load a step, and replay its graphs or else call `code`."""
-        self.runtime._load(step, self.inputs.check(inputs, step.num_tokens, step.num_requests))
-        if step.key is None or step.mode is GraphMode.NONE:
+        if self.weights and (autocast := self._current_autocast()) is not self.autocast:
+            if autocast:
+                warnings.warn(_LATE_AUTOCAST, AttnregWarning, stacklevel=3)
+            with self.as_at_start():
+                return self.execute(code, step, inputs)
+        values = self.inputs.check(inputs, step.num_tokens, step.num_requests)
+        self.outputs.reclaim()
+        self.runtime._load(step, values)
+        if step.mode is GraphMode.NONE:
             with self.runtime.forward(step):
                 result = self.call(code, step)
             # Out of inference mode, so that callers can write to it, as they can to a graph's.
-            return tree_map_only(torch.Tensor, torch.clone, result.real_rows(step))
-        captured = self.graphs[step.key]
+            rows = tree_map_only(torch.Tensor, torch.clone, result.real_rows(step))
+        else:
+            rows = self.outputs.lend(self._replay(step).real_rows(step))
+        if self._drafts:
+            self._drafts.record(step._batch)
+        return rows
+
+    def _replay(self, step: PreparedStep) -> Result:
+        captured = self.graphs[cast(GraphKey, step.key)]
         if step.mode is GraphMode.FULL:
             captured.program[0]()
         else:
             with self.runtime.forward(step):
                 for item in captured.program:
                     item()
-        return captured.result.real_rows(step)
+        return captured.result
+
+    def as_at_start(self) -> AbstractContextManager[object]:
+        """A scope with the start's autocast. Graphs would outlive its cache of cast weights."""
+        dtype = self.autocast
+        if dtype is None and self._current_autocast() is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device_type, dtype, dtype is not None, cache_enabled=False)
+
+    def _current_autocast(self) -> torch.dtype | None:
+        kind = self._device_type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def choose(self, step: PreparedStep) -> Forward | str:
         """The code for a step, or the reason that it cannot be compiled code as was asked."""
@@ -75,7 +117,7 @@ class Model:
         return self.forward if isinstance(choice := self.choose(step), str) else choice
 
     def call(self, code: Forward, step: PreparedStep) -> Result:
-        return Result(code(**self._arguments(step)), Rows(step.padded_tokens, step.padded_requests))
+        return Result(code(**self.arguments(step)), Rows(step.padded_tokens, step.padded_requests))
 
     @contextlib.contextmanager
     def dummy_step(
@@ -85,13 +127,15 @@ class Model:
         step = self.runtime._prepare_dummy(rows.tokens, rows.requests, decode, variant)
         self.runtime._load(step, self.inputs.no_values)
         with self.runtime.forward(step):
-            yield self._arguments(step)
+            yield self.arguments(step)
 
     def close(self) -> None:
         """Let go of all memory, though a traceback may still hold this object."""
-        del self.inputs, self.outputs, self.graphs, self.compiled
+        if self.weights:
+            self.weights.close()
+        del self.inputs, self.outputs, self.graphs, self.compiled, self._drafts
 
-    def _arguments(self, step: PreparedStep) -> dict[str, Any]:
+    def arguments(self, step: PreparedStep) -> dict[str, Any]:
         arguments: dict[str, Any] = self.inputs.views(step)
         if self.runtime.plan.config.variants:
             arguments["variant"] = step.variant

@@ -1,10 +1,12 @@
 """The model's results, at addresses that graphs can rely on."""
 
+import threading
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from attnreg._contract.driver import Driver
 from attnreg._errors import StepError
 from attnreg._forward.context import current_context
 from attnreg._forward.tape import Rows
@@ -51,13 +53,37 @@ class Result:
 class Outputs:
     """Buffers that all graphs write their results to, so that no graph keeps its own alive."""
 
-    def __init__(self, tokens: int, requests: int) -> None:
+    def __init__(self, tokens: int, requests: int, driver: Driver) -> None:
+        self._driver, self._lent = driver, None
+        self._thread: int | None = None
+        self._has_threads = False
         self._rows = (tokens, min(tokens, requests))
         self._buffers: dict[object, FirstRows] = {}
 
     @property
     def nbytes(self) -> int:
         return sum(rows.tensor.nbytes for rows in self._buffers.values())
+
+    def reclaim(self) -> None:
+        """Call before a step. Another thread may not have read the last result yet: move it."""
+        thread = threading.get_ident()
+        if thread == self._thread or self._has_threads:
+            return
+        self._has_threads, self._thread = self._thread is not None, thread
+        if self._has_threads:
+            self._driver.start_step()
+            for tensor in filter(torch.is_tensor, tree_leaves(self._lent)):
+                tensor.data = tensor.clone()
+            self._lent, moved = None, self._driver.event()
+            self._driver.record(moved)
+            moved.synchronize()
+
+    def lend(self, rows: Any) -> Any:
+        """A step's result. Once a second thread has run a step, each gets memory of its own."""
+        if self._has_threads:
+            return tree_map_only(torch.Tensor, torch.clone, rows)
+        self._lent = rows
+        return rows
 
     def store(self, result: Result) -> None:
         """Point `result` at copies of its tensors. The first call allocates, so warm up with it."""

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -21,29 +22,57 @@ _LOCAL_KEYS = {
     "workspace_bytes",
     "metadata_bytes",
 }
+# How long a rank that has failed stays for the others to hear of it: it may be the store's host.
+_FAREWELL = timedelta(seconds=5)
 
 
 @contextlib.contextmanager
-def starting_together(plan: Plan, groups: Sequence[dist.ProcessGroup]) -> Iterator[None]:
-    """The scope of one rank's set-up. Unless all succeed with equal plans, all raise."""
+def together(groups: Sequence[dist.ProcessGroup], plan: Plan | None = None) -> Iterator[None]:
+    """The scope of one stage of a rank's start. Unless all succeed, with equal plans, all raise.
+
+    Outcomes go through the groups' stores and not their collectives, because a rank may fail
+    while the others are waiting in one of the model's.
+    """
+    untold = [_Outcomes(group) for group in groups]
     try:
         yield
+        facts = dict(_facts("", json.loads(plan.to_json()))) if plan and groups else {}
+        while untold:
+            _check_equal(untold.pop(0).exchange(facts))
     except Exception as error:
-        for group in groups:
-            _gather(describe(error), group)
+        causes = [outcomes.fail(error) for outcomes in untold]
+        if cause := next(filter(None, causes), None):
+            raise PlanError(cause) from error
         raise
-    facts = dict(_facts("", json.loads(plan.to_json()))) if groups else {}
-    for plans in [_gather(facts, group) for group in groups]:
-        for rank, outcome in enumerate(plans):
-            if isinstance(outcome, str):
-                raise PlanError(f"rank {rank} could not start: {outcome}")
-        _check_equal(plans)
 
 
-def _gather(value: object, group: dist.ProcessGroup) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group=group)
-    return values
+class _Outcomes:
+    """How one stage ended on each of a group's ranks: with facts, or with an error's text."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._store, self._rank = group.get_group_store(), dist.get_rank(group)
+        stage = self._store.add(f"attnreg/stages/{self._rank}", 1)
+        self._keys = [f"attnreg/{stage}/{rank}" for rank in range(dist.get_world_size(group))]
+
+    def exchange(self, facts: dict[str, Any]) -> list[dict[str, Any]]:
+        self._store.set(self._keys[self._rank], json.dumps(facts))
+        outcomes = []
+        for key in self._keys:
+            outcomes.append(json.loads(self._store.get(key)))
+            if isinstance(outcomes[-1], str):
+                raise PlanError(outcomes[-1])
+        return outcomes
+
+    def fail(self, error: Exception) -> str | None:
+        """Tell the others. Returns an earlier failure, if this one is of a collective it broke."""
+        cause = None
+        with contextlib.suppress(RuntimeError):  # the store is gone, or the others are stuck
+            told = (json.loads(self._store.get(k)) for k in self._keys if self._store.check([k]))
+            cause = next((outcome for outcome in told if isinstance(outcome, str)), None)
+            text = cause or f"rank {dist.get_rank()} could not start: {describe(error)}"
+            self._store.set(self._keys[self._rank], json.dumps(text))
+            self._store.wait(self._keys, _FAREWELL)
+        return None if isinstance(error, ConfigError | PlanError) else cause
 
 
 def _check_equal(plans: list[dict[str, Any]]) -> None:

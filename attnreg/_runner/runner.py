@@ -1,6 +1,7 @@
 """Running each batch through a model's graphs."""
 
 import functools
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -12,24 +13,23 @@ from attnreg._contract.backend import Mixer
 from attnreg._contract.cache import Cache
 from attnreg._contract.driver import Driver
 from attnreg._errors import ConfigError, StepError
-from attnreg._graphs.dispatch import GraphKey
 from attnreg._graphs.stats import Stats
 from attnreg._metadata.batch import Batch
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
 from attnreg._runner.inputs import RequestInput, TokenInput
 from attnreg._runner.model import Model
+from attnreg._runner.ranks import together
 from attnreg._runner.runtime import PreparedStep, Runtime
 from attnreg._runner.startup import start
-from attnreg._runner.verify import Probe
-from attnreg._specs.modes import GraphMode
+from attnreg._runner.verify import verify
 
 
 class Runner:
     """Captures a model's graphs, then runs each batch in the best way that the plan allows.
 
     Constructing it warms up and captures; no step compiles or captures anything. If it
-    fails, all that it allocated is released.
+    fails, all that it allocated is released. Calls from several threads take turns.
 
     Args:
         plan: What to run.
@@ -72,7 +72,8 @@ class Runner:
         self.plan, self.cache, self.stats = plan, cache, Stats()
         self._has_peers = data_parallel is not None
         self._model: Model | None = None
-        self._is_closed = False
+        self._captured_cache: Cache | None = None
+        self._is_closed, self._lock = False, threading.RLock()
         self._forward, self._inputs = forward, dict(inputs or {})
         self._start = functools.partial(
             start, split_ops=split_ops, compiler=compiler, progress=progress
@@ -104,9 +105,13 @@ class Runner:
 
         Raises:
             StepError: The batch or an input is not valid, `strict` is set and no compiled code
-                fits the step, or the device has found a fault in an earlier step's page table.
-                This step has changed nothing.
+                fits the step, a weight or an entry of the cache has been replaced, or the device
+                has found a fault in an earlier step's page table. This step has changed nothing.
         """
+        with self._lock:
+            return self._run(step, inputs)
+
+    def _run(self, step: Batch | PreparedStep, inputs: Mapping[str, Any]) -> Any:
         model, stats = self._open_model(), self.stats
         if not isinstance(step, PreparedStep):
             # Other ranks must hear of a bad input before they start the step.
@@ -136,7 +141,8 @@ class Runner:
         Raises:
             StepError: The device found a fault in the page table of one.
         """
-        self._open_model().runtime.synchronize()
+        with self._lock:
+            self._open_model().runtime.synchronize()
 
     def verify(
         self, samples: Mapping[str, Any] | None = None, *, tolerance: float | None = None
@@ -151,21 +157,10 @@ class Runner:
             tolerance: The largest relative error in a token's row; by default, the dtype's.
 
         Raises:
-            VerificationError: Names the first graph that differs.
+            VerificationError: Names the first graph that differs, or what has been replaced.
         """
-        model, config = self._open_model(), self.plan.config
-        runtime, keys = model.runtime, model.runtime.keys
-        runtime.synchronize()
-        probe = Probe(runtime, self.cache, model.inputs.declared, samples or {}, tolerance)
-        if model.compiled and not keys:
-            tokens = min(8, config.step_tokens)
-            keys = [GraphKey(GraphMode.NONE, tokens, False, v) for v in (None, *config.variants)]
-
-        def execute(step: PreparedStep, inputs: Mapping[str, Any]) -> Any:
-            return model.execute(model.code_for(step) if step.key else model.forward, step, inputs)
-
-        for key in keys:
-            probe.compare(key, execute)
+        with self._lock:
+            verify(self._open_model(), self.cache, samples or {}, tolerance)
 
     def release(self) -> None:
         """Free the graphs, their pool, the backends and all buffers, until `recapture`.
@@ -175,10 +170,11 @@ class Runner:
         Raises:
             StepError: As `synchronize` does, once all has been freed.
         """
-        if model := self._model:
-            self._model = None
-            model.close()
-            model.runtime.close()
+        with self._lock:
+            if model := self._model:
+                self._model = self._captured_cache = None
+                model.close()
+                model.runtime.close()
 
     def recapture(self, cache: Cache | None = None) -> None:
         """Compile and capture again, over the weights as they now are.
@@ -193,21 +189,26 @@ class Runner:
             raise StepError("close() has been called")
         if cache is None and getattr(self, "cache", None) is None:
             raise ConfigError("the runner has no cache; give it an attnreg.Cache")
-        self.release()
-        cache = self.cache if cache is None else cache
-        runtime = self._new_runtime(self.plan, cache)
-        self.stats._reset_start()
-        try:
-            self._model = Model(self._forward, self._inputs, runtime)
-            self._start(self._model, self.stats)
-        except BaseException:
+        with self._lock:
             self.release()
-            runtime.close()
-            raise
-        self.cache = cache
+            cache = self.cache if cache is None else cache
+            runtime = self._new_runtime(self.plan, cache)
+            self.stats._reset_start()
+            try:
+                with together(runtime._groups):
+                    self._model = Model(self._forward, self._inputs, runtime)
+                self._start(self._model, self.stats)
+            except BaseException:
+                self.release()
+                runtime.close()
+                raise
+            self.cache = self._captured_cache = cache
 
     def close(self) -> None:
-        """`release`, for good."""
+        """`release`, for good.
+
+        Call it before `destroy_process_group`, which waits for ever on graphs that hold NCCL calls.
+        """
         self._is_closed = True
         for name in ("_forward", "_new_runtime"):
             vars(self).pop(name, None)  # they may hold the weights
@@ -223,6 +224,8 @@ class Runner:
         if self._model is None:
             cause = "close() has been called" if self._is_closed else "release() has been called"
             raise StepError(cause + "; call recapture() first" * (not self._is_closed))
+        if getattr(self, "cache", None) is not self._captured_cache:
+            raise StepError("runner.cache has been replaced; call recapture() to use the new one")
         return self._model
 
 

@@ -24,8 +24,9 @@ from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
 from attnreg._runner.cache_check import check_cache
+from attnreg._runner.cache_watch import CacheWatch
 from attnreg._runner.plan_check import runnable_plan
-from attnreg._runner.ranks import DataParallel, starting_together
+from attnreg._runner.ranks import DataParallel, together
 from attnreg._specs.layers import StateSpec
 from attnreg._specs.modes import GraphMode
 
@@ -94,9 +95,10 @@ class Runtime:
         self._keys_without_hooks: set[GraphKey | None] = set()
         self._steps = 0
         self._closed = False
-        groups = [each for each in (process_group, data_parallel) if each]
+        self._is_in_forward = False
+        self._groups = [each for each in (process_group, data_parallel) if each]
         with contextlib.ExitStack() as cleanup:
-            with starting_together(plan, groups):
+            with together(self._groups, plan):
                 self._peers = DataParallel(data_parallel) if data_parallel else None
                 self._build(cache, mixers or {}, registry_or_installed(registry), driver, cleanup)
             self._cleanup = cleanup.pop_all()
@@ -131,6 +133,10 @@ class Runtime:
             self._backends = build_backends(plan, registry, driver, cleanup)
             self._layers = [bind_layers(plan, each, cache, mixers) for each in self._backends]
         self._checker = BatchChecker(plan, self._builder.layouts[0], driver)
+        self._mixers = {layer: (mixer, cache.state[layer]) for layer, mixer in mixers.items()}
+        self._cache_watch = CacheWatch(cache, plan)
+        # Checks of what may have changed since a step was prepared. A runner adds its own.
+        self._guards: list[Callable[[CheckedBatch], None]] = [self._cache_watch.check]
 
     @property
     def keys(self) -> list[GraphKey]:
@@ -159,6 +165,8 @@ class Runtime:
                 check(checked.tokens)
             if peers:
                 self._builder.faults.raise_any()
+                for guard in self._guards:
+                    guard(checked)
         except Exception:
             if peers:
                 peers.refuse()
@@ -208,12 +216,17 @@ class Runtime:
 
         Raises:
             StepError: The device has found a fault in the page table of an earlier step, or on
-                the CPU, of this one. This step has not been loaded.
+                the CPU, of this one; an entry of the cache has been replaced; or another step is
+                inside `forward`. This step has not been loaded.
         """
         self._load(step, ())
 
     def _load(self, step: PreparedStep, inputs: InputValues) -> None:
         self._check_step(step)
+        if self._is_in_forward:
+            raise StepError("another step is in progress, on this thread or another")
+        for guard in self._guards:
+            guard(step._batch)
         self._loaded = self._hooked = None
         self.driver.start_step()
         number = self._steps + (not step._batch.on_scratch)
@@ -248,10 +261,14 @@ class Runtime:
         shape, tokens = step._shape.step, step.padded_tokens
         layers, last_tokens = self._layers[shape.decode], self.last_tokens(step)
         context = ForwardContext(layers, tokens, last_tokens, shape.tokens == tokens)
-        with self.driver.on_device(), torch.inference_mode(), set_forward_context(context):
-            for backend in self._backends[shape.decode]:
-                backend.derive()
-            yield
+        self._is_in_forward = True
+        try:
+            with self.driver.on_device(), torch.inference_mode(), set_forward_context(context):
+                for backend in self._backends[shape.decode]:
+                    backend.derive()
+                yield
+        finally:
+            self._is_in_forward = False
         context.check_complete()
 
     def synchronize(self) -> None:
@@ -278,6 +295,7 @@ class Runtime:
             finally:
                 self._closed, self._loaded, self._hooked = True, None, None
                 del self._builder, self._backends, self._layers
+                del self._mixers, self._cache_watch, self._guards
 
     def _explain_miss(self, batch: CheckedBatch, route: Route) -> Route:
         """A step that an engine would call a decode says why it has no decode graph."""

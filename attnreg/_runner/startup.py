@@ -1,8 +1,10 @@
 """A runner's start: warm-up, compiling, and the capture of every graph."""
 
+import itertools
 import time
 from contextlib import AbstractContextManager
 
+import torch
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
@@ -16,6 +18,9 @@ from attnreg._graphs.dispatch import GraphKey
 from attnreg._graphs.stats import Stats
 from attnreg._runner.model import Captured, Model
 from attnreg._runner.outputs import Result
+from attnreg._runner.ranks import together
+from attnreg._runner.survey import Survey
+from attnreg._runner.weight_watch import WeightWatch
 from attnreg._specs.modes import GraphMode
 
 
@@ -24,24 +29,26 @@ def start(
 ) -> None:
     """Do all that must never happen during a step."""
     started, runtime = time.perf_counter(), model.runtime
-    config = runtime.plan.config
-    with _progress_bar(progress) as bar, runtime.driver.capturing():
-        _warm_up_eager_steps(model)
-        if config.compile:
-            from attnreg._compile.model import CompiledModel  # imports Dynamo
-
-            model.compiled = CompiledModel(model.forward, config, stats, split_ops, compiler)
+    ranks = runtime._groups
+    with _progress_bar(progress) as bar, runtime.driver.capturing(), model.as_at_start():
+        with together(ranks):
+            _warm_up_eager_steps(model)
+        if runtime.plan.config.compile:
             task = bar.add_task("Compiling", total=None)
-            steps = {key: runtime.prepare_capture(key) for key in runtime.keys}
-            graphs = {key: Rows(s.padded_tokens, s.padded_requests) for key, s in steps.items()}
-            model.compiled.compile(model.dummy_step, graphs, model.inputs.by_request)
+            with together(ranks):
+                _compile(model, stats, split_ops, compiler)
             bar.remove_task(task)
         for key in bar.track(runtime.keys, description="Capturing graphs"):
-            try:
-                model.graphs[key] = _capture(model, key, stats)
-            except Exception as error:
-                kind = HostReadError if isinstance(error, HostReadError) else CaptureError
-                raise kind(f"cannot capture {key}: {describe(error)}") from error
+            with together(ranks):
+                try:
+                    model.graphs[key] = _capture(model, key, stats)
+                except Exception as error:
+                    kind = HostReadError if isinstance(error, HostReadError) else CaptureError
+                    raise kind(f"cannot capture {key}: {describe(error)}") from error
+        if model.graphs or model.compiled:
+            with together(ranks):
+                model.weights = WeightWatch(_find_weights(model))
+            runtime._guards.append(model.weights.check)
     stats.capture_seconds = time.perf_counter() - started - stats.compile_seconds
     stats.graph_pool_bytes = runtime.driver.pool_bytes()
     stats.buffer_bytes = model.inputs.nbytes + model.outputs.nbytes
@@ -62,6 +69,35 @@ def _warm_up_eager_steps(model: Model) -> None:
         # With more tokens than requests, a result that has the other one's rows shows.
         if uses_requests and config.query_len == 1 < config.step_tokens:
             run(Rows(2, 1), variant, False)
+
+
+def _compile(
+    model: Model, stats: Stats, split_ops: SplitOps, compiler: PieceCompiler | None
+) -> None:
+    from attnreg._compile.model import CompiledModel  # imports Dynamo
+
+    runtime = model.runtime
+    model.compiled = CompiledModel(model.forward, runtime.plan.config, stats, split_ops, compiler)
+    steps = {key: runtime.prepare_capture(key) for key in runtime.keys}
+    graphs = {key: Rows(step.padded_tokens, step.padded_requests) for key, step in steps.items()}
+    model.compiled.compile(model.dummy_step, graphs, model.inputs.by_request)
+
+
+def _find_weights(model: Model) -> list[torch.Tensor]:
+    """What the graphs read, as seen at the largest size and the smallest."""
+    runtime, config = model.runtime, model.runtime.plan.config
+    keys = runtime.keys or [GraphKey(GraphMode.NONE, config.query_len, False, None)]
+    mixers = {
+        layer: (mixer, [torch.zeros_like(tensor[:1]) for tensor in state])
+        for layer, (mixer, state) in runtime._mixers.items()
+        if any(key.mode is GraphMode.FULL for key in keys)
+    }
+    survey = Survey(runtime.driver, mixers)
+    for key, variant in itertools.product(keys[:: len(keys) - 1 or 1], (None, *config.variants)):
+        step = runtime.prepare_capture(key._replace(variant=variant))
+        model.inputs.clear(step)
+        survey.run(model.forward, model.arguments(step), step.padded_requests)
+    return survey.weights
 
 
 def _capture(model: Model, key: GraphKey, stats: Stats) -> Captured:

@@ -1,70 +1,101 @@
 """Comparing a runner's graphs with eager execution, on scratch memory."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from attnreg._contract.cache import Cache
-from attnreg._errors import StepError, VerificationError
+from attnreg._errors import AttnregWarning, StepError, VerificationError
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._metadata.batch import Batch
 from attnreg._resolver.plan import PROBE_REQUESTS
-from attnreg._runner.inputs import Input, RequestInput
-from attnreg._runner.runtime import PreparedStep, Runtime
+from attnreg._runner.inputs import RequestInput
+from attnreg._runner.model import Model
 from attnreg._specs.layers import StateSpec
+from attnreg._specs.modes import GraphMode
 from attnreg._specs.validate import check_positive
 
 # Both runs have the same shapes, so they differ only by how attention is tiled.
 TOLERANCE = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
 
 
+def verify(model: Model, cache: Cache, samples: Mapping[str, Any], tolerance: float | None) -> None:
+    runtime, config = model.runtime, model.runtime.plan.config
+    runtime.synchronize()
+    try:
+        runtime._cache_watch.check_all()
+        if model.weights:
+            model.weights.check_all()
+    except StepError as error:
+        raise VerificationError(str(error)) from None
+    probe, keys = Probe(model, cache, samples, tolerance), runtime.keys
+    if model.compiled and not keys:
+        tokens = min(8, config.step_tokens)
+        keys = [GraphKey(GraphMode.NONE, tokens, False, v) for v in (None, *config.variants)]
+    for key in keys:
+        probe.compare(key)
+
+
 class Probe:
     """Runs small batches with random contexts, at lengths that no capture has seen."""
 
     def __init__(
-        self,
-        runtime: Runtime,
-        cache: Cache,
-        declared: Mapping[str, Input],
-        samples: Mapping[str, Any],
-        tolerance: float | None,
+        self, model: Model, cache: Cache, samples: Mapping[str, Any], tolerance: float | None
     ) -> None:
+        declared = model.inputs.declared
         if unknown := samples.keys() - declared.keys():
             raise StepError(f"samples has {sorted(unknown)}; the inputs are {list(declared)}")
-        self._runtime, self._plan, self._cache = runtime, runtime.plan, cache
-        self._declared, self._samples = declared, samples
+        self._model, self._runtime, self._cache = model, model.runtime, cache
+        self._plan, self._declared, self._samples = model.runtime.plan, declared, samples
         self._tolerance = TOLERANCE[self._plan.config.dtype] if tolerance is None else tolerance
         check_positive("tolerance", self._tolerance)
+        layouts = self._runtime._builder.layouts[0]
+        # A state's bytes are no valid keys. So in a pool, the state takes a second request's ids.
+        self._state_is_pooled = any(
+            not layout.width and layout.next_in_pool != at for at, layout in enumerate(layouts)
+        )
 
     @torch.inference_mode()
-    def compare(
-        self, key: GraphKey, execute: Callable[[PreparedStep, Mapping[str, Any]], Any]
-    ) -> None:
+    def compare(self, key: GraphKey) -> None:
         batch = self._batch(key)
+        replayed, expected = (self._run(key, batch, eager) for eager in (False, True))
+        if not expected:
+            raise VerificationError("the forward function returns no tensor to compare")
+        errors = _errors(replayed, expected)
+        if not (wrong := [at for at, error in enumerate(errors) if not error <= self._tolerance]):
+            return
+        # Compiled code draws other numbers than eager code does, from the same seed.
+        reruns = (_errors(self._run(key, batch, True, seed), expected) for seed in range(1, 5))
+        random = {at for rerun in reruns for at in wrong if rerun[at] > self._tolerance}
+        if index := [at for at in wrong if at not in random]:
+            raise VerificationError(
+                f"{key} differs from eager: output {index[0]} is off by {errors[index[0]]:.3g} "
+                f"(tolerance {self._tolerance:g}) for query_lens {batch.query_lens} "
+                f"after {batch.computed_lens} computed tokens"
+            )
+        cause = f"outputs {wrong} depend on random numbers, and cannot be compared with eager ones"
+        if len(wrong) == len(errors):
+            raise VerificationError(f"{cause}; return one that does not, such as the logits")
+        warnings.warn(f"{cause}; the others were", AttnregWarning, stacklevel=5)
+
+    def _run(self, key: GraphKey, batch: Batch, eager: bool, seed: int = 0) -> list[torch.Tensor]:
+        model, device = self._model, self._runtime.driver.device
         inputs = {name: self._input(name, batch) for name in self._declared}
-        runs = []
+        step = self._runtime.prepare_capture(key, batch, eager=eager)
         try:
-            for eager in (False, True):
-                self._randomize_scratch()
-                result = execute(self._runtime.prepare_capture(key, batch, eager=eager), inputs)
-                runs.append(
-                    [leaf.float().cpu().clone() for leaf in tree_leaves(result) if leaf is not None]
+            self._randomize_scratch(batch)
+            with _seeded(device, seed):
+                result = model.execute(
+                    model.forward if eager else model.code_for(step), step, inputs
                 )
+            return [leaf.float().cpu().clone() for leaf in tree_leaves(result) if leaf is not None]
         finally:
             for scratch in self._scratch():
                 scratch.zero_()
-        if not runs[0]:
-            raise VerificationError("the forward function returns no tensor to compare")
-        for index, (replayed, expected) in enumerate(zip(*runs, strict=True)):
-            error = float(row_errors(replayed, expected).max())
-            if not error <= self._tolerance:
-                raise VerificationError(
-                    f"{key} differs from eager: output {index} is off by {error:.3g} "
-                    f"(tolerance {self._tolerance:g}) for query_lens {batch.query_lens} "
-                    f"after {batch.computed_lens} computed tokens"
-                )
 
     def _batch(self, key: GraphKey) -> Batch:
         plan, config = self._plan, self._plan.config
@@ -74,7 +105,7 @@ class Probe:
             query_lens = [config.query_len] * min(PROBE_REQUESTS, key.tokens // config.query_len)
         else:
             query_lens = [min(key.tokens - 1, room - 1, 7), 1] if min(key.tokens, room) > 1 else [1]
-        query_lens = query_lens[: config.max_seqs]
+        query_lens = query_lens[: 1 if self._state_is_pooled else config.max_seqs]
         # The first request ends on its second page, and the other has a short context.
         contexts = (plan.page_size, 3)
         computed = [min(c, room - q) for c, q in zip(contexts, query_lens, strict=False)]
@@ -83,7 +114,9 @@ class Probe:
         for group in plan.groups:
             if isinstance(group.spec, StateSpec):
                 last = len(self._cache.state[group.layers[0]][0]) - 1
-                slots = [last - request for request in range(len(query_lens))]
+                slots = [
+                    last - request - self._state_is_pooled for request in range(len(query_lens))
+                ]
             else:
                 last = len(self._cache.kv[group.layers[0]].keys) - 1
                 tables[group.index] = [
@@ -117,11 +150,31 @@ class Probe:
             *(tensor[1 - plan.scratch_slots :] for tensor in states),
         ]
 
-    def _randomize_scratch(self) -> None:
+    def _randomize_scratch(self, batch: Batch) -> None:
         device = self._runtime.driver.device
         generator = torch.Generator(device).manual_seed(0)
-        for scratch in self._scratch():
+        states = [tensor for state in self._cache.state.values() for tensor in state]
+        slots = [tensor[slot] for tensor in states for slot in batch.state_slots or ()]
+        pages = self._scratch()[: 2 * len(self._cache.kv)]
+        for scratch in (*pages, *slots):
             scratch.copy_(torch.randn(scratch.shape, generator=generator, device=device))
+
+
+@contextlib.contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """A scope in which the model draws the same numbers each time, and none of the caller's."""
+    module = torch if device.type == "cpu" else torch.get_device_module(device)
+    where = () if device.type == "cpu" else (device,)
+    before = module.get_rng_state(*where)
+    module.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), *where)
+    try:
+        yield
+    finally:
+        module.set_rng_state(before, *where)
+
+
+def _errors(actual: list[torch.Tensor], expected: list[torch.Tensor]) -> list[float]:
+    return [float(row_errors(*pair).max()) for pair in zip(actual, expected, strict=True)]
 
 
 def row_errors(actual: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -136,7 +136,8 @@ class RecordedGraph:
     survivors: dict[int, torch.UntypedStorage]
 
     def replay(self) -> None:
-        with torch.inference_mode():
+        # The recorded calls are those that any autocast of that time had already rewritten.
+        with torch.inference_mode(), torch.autocast("cpu", enabled=False):
             opaque(self._run)
 
     def _run(self) -> None:
