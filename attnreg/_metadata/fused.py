@@ -157,4 +157,4 @@ class FusedDerivation:
 
     @staticmethod
     def launch(kernel: Any, grid: tuple[int, int], arguments: Sequence[object]) -> None:
-        kernel[grid](*arguments)
+        kernel[grid](*arguments, enable_fp_fusion=False)  # Triton 3.9 warns unless it is told

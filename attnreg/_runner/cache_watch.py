@@ -1,23 +1,26 @@
 """Noticing that an entry of the cache has been replaced."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from attnreg._contract.cache import Cache, KVCache
 from attnreg._errors import StepError
 from attnreg._resolver.plan import Plan
-from attnreg._runner.weight_watch import memory_of
+from attnreg._runner.tensor_watch import TensorWatch, memory_of
 
 
 class CacheWatch:
     """Backends and graphs keep the tensors and the scales that the cache had at the start."""
 
-    def __init__(self, cache: Cache, plan: Plan) -> None:
+    def __init__(self, cache: Cache, plan: Plan, tensors: TensorWatch) -> None:
         self._cache, self._groups = cache, plan.groups
         self._memory = self._current_memory()
         self._remember_entries()
+        for name, parts in self._entries():
+            for tensor in parts:
+                if isinstance(tensor, torch.Tensor):
+                    tensors.add(tensor, f"a tensor of {name}", hold=True)
 
     def check(self, *_: object) -> None:
         """Equal mappings are told by their entries' identity, with no call for any layer."""
@@ -43,14 +46,15 @@ class CacheWatch:
         self._state = {layer: each[:] for layer, each in self._cache.state.items()}
 
     def _current_memory(self) -> dict[str, object]:
-        found: dict[str, object] = {}
+        return {
+            name: [memory_of(part) if isinstance(part, torch.Tensor) else part for part in parts]
+            for name, parts in self._entries()
+        }
+
+    def _entries(self) -> Iterator[tuple[str, Iterable[object]]]:
         for group in self._groups:
             name = "state" if group.spec.kind == "state" else "kv"
-            entries: Mapping[int, Any] = getattr(self._cache, name)
             for layer in group.layers:
-                entry = entries.get(layer) or ()
-                parts = vars(entry).values() if isinstance(entry, KVCache) else entry
-                found[f"cache.{name}[{layer}]"] = [
-                    memory_of(part) if isinstance(part, torch.Tensor) else part for part in parts
-                ]
-        return found
+                entry = getattr(self._cache, name).get(layer, ())
+                parts = vars(entry).values() if isinstance(entry, KVCache) else entry or ()
+                yield f"cache.{name}[{layer}]", parts

@@ -17,7 +17,6 @@ from attnreg._runner.drafts import RejectedDrafts
 from attnreg._runner.inputs import Input, Inputs
 from attnreg._runner.outputs import Outputs, Result
 from attnreg._runner.runtime import PreparedStep, Runtime
-from attnreg._runner.weight_watch import WeightWatch
 from attnreg._specs.modes import GraphMode
 
 if TYPE_CHECKING:
@@ -46,7 +45,6 @@ class Model:
     Attributes:
         compiled: Its compiled forms, once there are any.
         autocast: The dtype of the autocast that was in force at the start, if any.
-        weights: A watch on the tensors that its graphs read, once there are any.
     """
 
     def __init__(self, forward: Forward, inputs: Mapping[str, Input], runtime: Runtime) -> None:
@@ -57,7 +55,6 @@ class Model:
         self.outputs = Outputs(largest, plan.config.max_seqs, driver)
         self.graphs: dict[GraphKey, Captured] = {}
         self.compiled: CompiledModel | None = None
-        self.weights: WeightWatch | None = None
         self._device_type = driver.device.type
         self.autocast = self._current_autocast()
         self._drafts = RejectedDrafts(runtime._mixers) if runtime._mixers else None
@@ -66,7 +63,8 @@ class Model:
 
     def execute(self, code: Forward, step: PreparedStep, inputs: Mapping[str, Any]) -> Any:
         """Load a step, and replay its graphs or else call `code`."""
-        if self.weights and (autocast := self._current_autocast()) is not self.autocast:
+        is_frozen = self.graphs or self.compiled
+        if is_frozen and (autocast := self._current_autocast()) is not self.autocast:
             if autocast:
                 warnings.warn(_LATE_AUTOCAST, AttnregWarning, stacklevel=3)
             with self.as_at_start():
@@ -131,8 +129,6 @@ class Model:
 
     def close(self) -> None:
         """Let go of all memory, though a traceback may still hold this object."""
-        if self.weights:
-            self.weights.close()
         del self.inputs, self.outputs, self.graphs, self.compiled, self._drafts
 
     def arguments(self, step: PreparedStep) -> dict[str, Any]:

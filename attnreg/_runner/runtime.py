@@ -27,6 +27,7 @@ from attnreg._runner.cache_check import check_cache
 from attnreg._runner.cache_watch import CacheWatch
 from attnreg._runner.plan_check import runnable_plan
 from attnreg._runner.ranks import DataParallel, together
+from attnreg._runner.tensor_watch import TensorWatch
 from attnreg._specs.layers import StateSpec
 from attnreg._specs.modes import GraphMode
 
@@ -134,9 +135,14 @@ class Runtime:
             self._layers = [bind_layers(plan, each, cache, mixers) for each in self._backends]
         self._checker = BatchChecker(plan, self._builder.layouts[0], driver)
         self._mixers = {layer: (mixer, cache.state[layer]) for layer, mixer in mixers.items()}
-        self._cache_watch = CacheWatch(cache, plan)
+        self._tensors = TensorWatch()
+        cleanup.callback(self._tensors.close)
+        self._cache_watch = CacheWatch(cache, plan, self._tensors)
         # Checks of what may have changed since a step was prepared. A runner adds its own.
-        self._guards: list[Callable[[CheckedBatch], None]] = [self._cache_watch.check]
+        self._guards: list[Callable[[CheckedBatch], None]] = [
+            self._cache_watch.check,
+            self._tensors.check,
+        ]
 
     @property
     def keys(self) -> list[GraphKey]:

@@ -20,7 +20,6 @@ from attnreg._runner.model import Captured, Model
 from attnreg._runner.outputs import Result
 from attnreg._runner.ranks import together
 from attnreg._runner.survey import Survey
-from attnreg._runner.weight_watch import WeightWatch
 from attnreg._specs.modes import GraphMode
 
 
@@ -47,8 +46,8 @@ def start(
                     raise kind(f"cannot capture {key}: {describe(error)}") from error
         if model.graphs or model.compiled:
             with together(ranks):
-                model.weights = WeightWatch(_find_weights(model))
-            runtime._guards.append(model.weights.check)
+                for weight in _find_weights(model):
+                    runtime._tensors.add_weight(weight)
     stats.capture_seconds = time.perf_counter() - started - stats.compile_seconds
     stats.graph_pool_bytes = runtime.driver.pool_bytes()
     stats.buffer_bytes = model.inputs.nbytes + model.outputs.nbytes

@@ -28,8 +28,7 @@ def verify(model: Model, cache: Cache, samples: Mapping[str, Any], tolerance: fl
     runtime.synchronize()
     try:
         runtime._cache_watch.check_all()
-        if model.weights:
-            model.weights.check_all()
+        runtime._tensors.check_all()
     except StepError as error:
         raise VerificationError(str(error)) from None
     probe, keys = Probe(model, cache, samples, tolerance), runtime.keys

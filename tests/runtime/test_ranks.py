@@ -57,6 +57,35 @@ def a_rank_that_cannot_start_stops_the_others(rank):
         Engine(runner={"process_group": dist.group.WORLD, **broken})
 
 
+def a_rank_that_cannot_capture_stops_the_others(rank):
+    class RunsOut(attnreg.RecordedDriver):
+        def end(self, **options):
+            graph = super().end(**options)
+            if rank == 1:
+                raise torch.OutOfMemoryError("no room for a graph")
+            return graph
+
+    with pytest.raises(attnreg.AttnregError, match="no room for a graph") as caught:
+        Engine(runner={"process_group": dist.group.WORLD, "driver": RunsOut()})
+    assert ("rank 1 could not start" in str(caught.value)) == (rank != 1)
+
+
+def a_rank_that_leaves_the_others_in_a_collective_is_named(rank):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+
+    def wrap(model):
+        def forward(**inputs):
+            if rank == 1:
+                raise torch.OutOfMemoryError("no room to warm up")
+            dist.all_reduce(out := model(**inputs), group=group)
+            return out
+
+        return forward
+
+    with pytest.raises(torch.OutOfMemoryError if rank == 1 else attnreg.PlanError, match="no room"):
+        Engine(wrap=wrap, runner={"process_group": group})
+
+
 def differing_plans_are_named(rank):
     with pytest.raises(attnreg.PlanError, match="page_size is 4 on rank 0 and 8 on rank 1"):
         Engine(page_size=8 if rank == 1 else 4, runner={"process_group": dist.group.WORLD})
@@ -109,6 +138,8 @@ SCENARIOS = (
     an_idle_rank_never_lowers_the_mode,
     a_bad_batch_stops_every_rank_and_hangs_none,
     a_rank_that_cannot_start_stops_the_others,
+    a_rank_that_cannot_capture_stops_the_others,
+    a_rank_that_leaves_the_others_in_a_collective_is_named,
     differing_plans_are_named,
     ranks_on_different_gpus_have_equal_plans,
     a_tensor_parallel_model_equals_the_whole,

@@ -123,6 +123,31 @@ def test_verify_passes_and_touches_only_scratch(mode, options):
     torch.testing.assert_close(engine.snapshot(), before, rtol=0, atol=0)
 
 
+def noisy(generator=None, keep_logits=False):
+    def wrap(model):
+        def forward(**inputs):
+            out = model(**inputs)
+            sampled = out + torch.randn(out.shape, generator=generator)
+            return (out, sampled) if keep_logits else sampled
+
+        return forward
+
+    return Engine([FULL], wrap=wrap, decode_sizes=[1], mixed_sizes=[4]).runner
+
+
+def test_verify_gives_both_runs_the_same_random_numbers_and_takes_none_of_the_callers():
+    runner, before = noisy(), torch.get_rng_state()
+    runner.verify()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_verify_names_random_numbers_that_it_cannot_repeat():
+    with pytest.raises(attnreg.VerificationError, match="depend on random numbers"):
+        noisy(torch.Generator()).verify()
+    with pytest.warns(attnreg.AttnregWarning, match=r"outputs \[1\] depend on random numbers"):
+        noisy(torch.Generator(), keep_logits=True).verify()
+
+
 def test_verify_catches_a_frozen_python_value():
     gain = [1.0]
     engine = Engine(wrap=lambda model: lambda positions, x: model(positions, x * gain[0]))

@@ -11,6 +11,17 @@ from attnreg_backends.triton import launch
 from tests.support.toy import Engine
 
 
+def targeting(device):
+    """A scope in which a kernel's `warmup` compiles it for the named device."""
+    capability = Device.named(device).capability
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    return mock.patch.object(type(triton.runtime.driver), "active", driver)
+
+
 def compile_kernels(spec, device, **options):
     """Every kernel that a runner's start-up builds on the named device. None is run."""
     kernels = {}
@@ -20,15 +31,7 @@ def compile_kernels(spec, device, **options):
         kernels[compiled.hash] = compiled
 
     capability = Device.named(device).capability
-    driver = SimpleNamespace(
-        get_current_device=lambda: f"sm{capability}",
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-    with (
-        mock.patch.object(type(triton.runtime.driver), "active", driver),
-        mock.patch.object(launch, "interpret", compile_only),
-    ):
+    with targeting(device), mock.patch.object(launch, "interpret", compile_only):
         options = {"dtype": "bfloat16", "page_size": 16, "mode": "NONE", **options}
         runner = {"driver": RecordedDriver()}
         Engine([spec], device=device, backend="triton", runner=runner, **options)

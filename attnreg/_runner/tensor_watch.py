@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -18,37 +18,39 @@ from torch.nn.modules import module as hooks
 from attnreg._errors import StepError
 
 
-class _Weight(NamedTuple):
+class _Watched(NamedTuple):
     get: Callable[[], torch.Tensor | None]
     memory: object
     description: str
 
 
-class WeightWatch:
-    """Watches the tensors that a forward function reads from outside its arguments."""
+class TensorWatch:
+    """Watches a cache's tensors and a model's weights."""
 
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+    def __init__(self) -> None:
         self._is_suspect = False
-        self._weights: dict[int, _Weight] = {}
+        self._watched: dict[int, _Watched] = {}
         self._storages: list[object] = []
         self._replaced: list[tuple[weakref.ref[nn.Module], str, object]] = []
-        for tensor in tensors:
-            self._add(tensor)
-        self._turns: Iterator[_Weight] = itertools.cycle(self._weights.values())
+        self._turns: Iterator[_Watched] = iter(())
         _listeners.add(self)
 
-    def _add(self, tensor: torch.Tensor) -> None:
-        # `torch.utils.swap_tensors` refuses a parameter that has a weak reference.
-        is_held = isinstance(tensor, nn.Parameter)
-        get = (lambda: tensor) if is_held else weakref.ref(tensor, self._suspect)
-        description = f"a {tensor.dtype} weight of shape {tuple(tensor.shape)}"
-        self._weights[id(tensor)] = _Weight(get, memory_of(tensor), description)
+    def add(self, tensor: torch.Tensor, description: str, *, hold: bool) -> None:
+        """Unless it is held, a tensor's death counts as its replacement."""
+        get = (lambda: tensor) if hold else weakref.ref(tensor, self._suspect)
+        self._watched.setdefault(id(tensor), _Watched(get, memory_of(tensor), description))
+        self._turns = itertools.cycle(self._watched.values())
         if tensor.layout is torch.strided:
             self._storages.append(weakref.ref(tensor.untyped_storage(), self._suspect))
 
+    def add_weight(self, tensor: torch.Tensor) -> None:
+        # `torch.utils.swap_tensors` refuses a parameter that has a weak reference.
+        description = f"a {tensor.dtype} weight of shape {tuple(tensor.shape)}"
+        self.add(tensor, description, hold=isinstance(tensor, nn.Parameter))
+
     def check(self, *_: object) -> None:
-        """Raise if a change has been announced. One weight in turn is also looked at."""
-        if self._is_suspect or ((weight := next(self._turns, None)) and _has_moved(weight)):
+        """Raise if a change has been announced. One tensor in turn is also looked at."""
+        if self._is_suspect or ((one := next(self._turns, None)) and _has_moved(one)):
             self.check_all()
 
     def check_all(self) -> None:
@@ -56,31 +58,31 @@ class WeightWatch:
         if change := self._find_change():
             self._is_suspect = True
             raise StepError(
-                f"{change} since the graphs were captured, and they would still use the old one; "
-                "call recapture(), or update weights in place with copy_()"
+                f"{change} since the start, and steps would still use the old one; "
+                "call recapture(), or update tensors in place with copy_()"
             )
 
     def close(self) -> None:
         _listeners.discard(self)
-        self._weights, self._storages, self._replaced, self._turns = {}, [], [], iter(())
+        self._watched, self._storages, self._replaced, self._turns = {}, [], [], iter(())
 
     def _find_change(self) -> str | None:
         for owner, name, old in list(self._replaced):
             if (module := owner()) is not None and getattr(module, name, None) is not old:
                 return f"{type(module).__name__}.{name} has been replaced"
         self._replaced.clear()
-        moved = next(filter(_has_moved, self._weights.values()), None)
+        moved = next(filter(_has_moved, self._watched.values()), None)
         return moved and f"{moved.description} has been replaced or given other memory"
 
     def _suspect(self, *_: object) -> None:
         self._is_suspect = True
 
     def note_new_memory(self, tensor: torch.Tensor) -> None:
-        self._is_suspect |= id(tensor) in self._weights
+        self._is_suspect |= id(tensor) in self._watched
 
     def note_replacement(self, module: nn.Module, name: str, old: torch.Tensor | nn.Module) -> None:
         inside = [*old.parameters(), *old.buffers()] if isinstance(old, nn.Module) else [old]
-        if any(id(tensor) in self._weights for tensor in inside):
+        if any(id(tensor) in self._watched for tensor in inside):
             self._replaced.append((weakref.ref(module), name, old))
             self._is_suspect = True
 
@@ -92,24 +94,24 @@ def memory_of(tensor: torch.Tensor) -> object:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _has_moved(weight: _Weight) -> bool:
-    return (tensor := weight.get()) is None or memory_of(tensor) != weight.memory
+def _has_moved(one: _Watched) -> bool:
+    return (tensor := one.get()) is None or memory_of(tensor) != one.memory
 
 
 class _Listeners:
     """The hooks into torch, which are in place only while there is a watch."""
 
     def __init__(self) -> None:
-        self._watches: tuple[weakref.ref[WeightWatch], ...] = ()
+        self._watches: tuple[weakref.ref[TensorWatch], ...] = ()
         self._lock, self._hooks = threading.RLock(), contextlib.ExitStack()
 
-    def add(self, watch: WeightWatch) -> None:
+    def add(self, watch: TensorWatch) -> None:
         with self._lock:
             if not self._watches:
                 self._install()
             self._watches += (weakref.ref(watch),)
 
-    def discard(self, watch: WeightWatch) -> None:
+    def discard(self, watch: TensorWatch) -> None:
         with self._lock:
             self._watches = tuple(each for each in self._watches if each() not in (watch, None))
             if not self._watches:
@@ -140,7 +142,7 @@ class _Listeners:
                 for watch in self._alive():
                     watch.note_replacement(module, name, old)
 
-    def _alive(self) -> list[WeightWatch]:
+    def _alive(self) -> list[TensorWatch]:
         return [watch for each in self._watches if (watch := each())]
 
 

@@ -1,0 +1,56 @@
+"""What travels with a step's metadata, on plain torch and through the fused kernels."""
+
+import pytest
+import torch
+
+import attnreg
+from attnreg import Batch, StepError
+from tests.runtime.test_shared_memory import check_a_pool, pooled
+from tests.support.inputs import check_every_kind_of_input
+from tests.support.plugins import IF_INTERPRETED
+from tests.support.toy import FULL, SLIDING, STATE, WIDTH, Engine, plan_for
+
+
+def test_inputs(derivation):
+    check_every_kind_of_input(Engine)
+
+
+@pytest.mark.parametrize("second", [SLIDING, STATE], ids=["window", "state"])
+def test_a_pool(derivation, second):
+    def start(layers, **options):
+        return Engine(layers, decode_sizes=[1], mixed_sizes=[8], **options)
+
+    check_a_pool(pooled(second, start), list)
+
+
+def test_pages_whose_hashes_collide_are_no_conflict(derivation):
+    engine = Engine([FULL], mode="NONE", max_seqs=3, max_tokens=4)
+    buckets = engine.runner._model.runtime._builder.buffers.write_counts.shape[-1]
+    rivals = [page for page in range(1, 2**18) if _hashes(page, buckets) == (0, 0)][:1]
+    engine.runner.recapture(attnreg.Cache.allocate(engine.plan, rivals[0] + 1))
+    x = torch.randn(2, WIDTH)
+    engine.runner.run(Batch([1, 1], [0, 0], torch.tensor([[0], rivals])), x=x)
+    with pytest.raises(StepError, match="in one slot"):
+        engine.runner.run(Batch([1, 1], [0, 0], torch.tensor([rivals, rivals])), x=x)
+
+
+def _hashes(page, buckets):
+    return page % buckets, (page * 0x61C88647 % 2**32 >> 15) % buckets
+
+
+@IF_INTERPRETED
+def test_the_fused_kernels_compile_for_a_gpu(monkeypatch):
+    from attnreg._metadata import builder, fused
+    from tests.support.cross_compile import targeting
+
+    built = set()
+
+    def compile_only(kernel, grid, arguments):
+        built.add(kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False).hash)
+
+    monkeypatch.setattr(fused.FusedDerivation, "launch", staticmethod(compile_only))
+    monkeypatch.setattr(builder, "_derivation", lambda device: fused.FusedDerivation)
+    with targeting("h100"):
+        plan = plan_for([FULL, SLIDING])
+        attnreg.Runtime(plan, attnreg.Cache.allocate(plan, 4))
+    assert len(built) == 3

@@ -1,0 +1,68 @@
+"""Several threads in one runner."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import attnreg
+from attnreg import Batch, StepError
+from tests.support.toy import FULL, WIDTH, Engine, plan_for
+
+
+def check_threads_take_turns(engine, steps=20):
+    xs = torch.randn(3, 3, WIDTH).to(engine.device)
+
+    def serve(page):
+        batch = Batch([3], [0], [[page]])
+        return [engine.runner.run(batch, x=xs[page])[1:].clone() for _ in range(steps)]
+
+    with ThreadPoolExecutor(3) as pool:
+        for x, results in zip(xs, pool.map(serve, range(3)), strict=True):
+            for out in results:
+                engine.expect(out, [(x, 2)])
+
+
+@pytest.mark.parametrize("mode", ["NONE", "PIECEWISE", "FULL"])
+def test_each_thread_gets_its_own_result(mode):
+    check_threads_take_turns(Engine([FULL], mode=mode, backend="reference"))
+
+
+def test_a_result_outlasts_another_threads_step():
+    engine = Engine([FULL])
+    batch, x, histories = engine.schedule({"a": 3})
+    out = engine.runner.run(batch, x=x)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(engine.step, {"b": 4}).result()
+    engine.expect(out, histories)
+
+
+def test_a_step_waits_for_the_one_in_progress():
+    others = []
+
+    def wrap(model):
+        def forward(**inputs):
+            if others and others[0].ident is None:
+                others[0].start()
+                others[0].join(0.3)
+                assert others[0].is_alive()
+            return model(**inputs)
+
+        return forward
+
+    engine = Engine([FULL], wrap=wrap, mode="NONE")
+    others.append(threading.Thread(target=engine.step, args=({"b": 3},)))
+    engine.step({"a": 3})
+    others[0].join()
+    assert engine.runner.stats.steps["NONE"] == 2
+
+
+def test_a_runtime_refuses_a_load_during_a_forward_pass():
+    plan = plan_for([FULL])
+    runtime = attnreg.Runtime(plan, attnreg.Cache.allocate(plan, 4))
+    first, second = (runtime.prepare(Batch([1], [0], [[page]])) for page in range(2))
+    runtime.load(first)
+    with pytest.raises(StepError, match="another step is in progress"), runtime.forward(first):
+        runtime.load(second)
+    runtime.load(second)
