@@ -1,13 +1,15 @@
 """`attnreg generate`."""
 
 import os
+import re
+import warnings
 from typing import Annotated, Any
 
 import typer
 
 from attnreg._cli.options import Json, check_before_model, with_config_options
 from attnreg._cli.output import note, quietly, show, show_json
-from attnreg._errors import ConfigError, ModelError
+from attnreg._errors import AttnregWarning, ConfigError, ModelError
 from attnreg._registry.registry import Registry
 from attnreg._specs.config import Config
 from attnreg._specs.device import Device
@@ -85,7 +87,10 @@ def _load(name: str, random_weights: bool, options: dict[str, Any]) -> tuple[Any
     half = "float16" if found.dtype == "float16" else "bfloat16"
     config = Config(**{"dtype": "float32" if device.type == "cpu" else half, **options})
     if found.kv_cache:
-        note("note", found.kv_cache.notice(config.kv_dtype))
+        # The engine would say it only after loading, and sees no file but the config.
+        notice = found.kv_cache.notice(config.kv_dtype)
+        note("note", notice)
+        warnings.filterwarnings("ignore", re.escape(notice), AttnregWarning)
     dtype = getattr(torch, config.dtype)
     tokenizer = load_tokenizer(name)
     if tokenizer is None:

@@ -55,13 +55,15 @@ def test_with_no_tokenizer_bytes_are_the_tokens(generate, tmp_path):
     assert "there is no tokenizer" in err
 
 
-def test_a_checkpoints_fp8_cache_is_not_passed_over_in_silence(generate, tmp_path):
-    tiny_model("llama").save_pretrained(tmp_path)
+@pytest.mark.parametrize("in_config", [False, True])
+def test_a_checkpoints_fp8_cache_is_named_once(generate, tmp_path, in_config):
     settings = {"quantization": {"kv_cache_quant_algo": "FP8"}}
-    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    tiny_model("llama", **settings if in_config else {}).save_pretrained(tmp_path)
+    if not in_config:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
     status, _, err = generate(tmp_path, "a", "--max-new-tokens", 1, "--mode", "none")
     assert status == 0
-    assert "kv_cache_quant_algo), and the cache is in float32" in err
+    assert err.count("kv_cache_quant_algo), and the cache is in float32") == 1
 
 
 def test_a_key_that_transformers_would_ignore_stops_the_model(generate, tmp_path):
