@@ -39,9 +39,10 @@ class ModelWatch:
         _hook_registrations()
         _watched[alarm] = {id(module) for module in model.modules()}
         weakref.finalize(self, _watched.pop, alarm)
-        # What is done to a whole model shows in any one part of it.
-        self._weight = inner.get_input_embeddings().weight
-        self._address = self._weight.data_ptr()
+        # What is done to a whole model shows in any one part of it. The head is often set alone.
+        head = inner.get_output_embeddings()
+        ends = [inner.get_input_embeddings().weight, *(head.parameters() if head else ())]
+        self._addresses = [(weight, weight.data_ptr()) for weight in ends]
         self._switches = _adapter_switches(inner)
 
     def search(self) -> str | None:
@@ -58,7 +59,7 @@ class ModelWatch:
 
     def poll(self) -> str | None:
         """Search only if there is a sign of change. The cost does not grow with the model."""
-        if self._alarm.is_set() or self._weight.data_ptr() != self._address:
+        if self._alarm.is_set() or any(each.data_ptr() != at for each, at in self._addresses):
             return self.search()
         for layer, name, value in self._switches:
             if getattr(layer, name) != value:

@@ -18,12 +18,13 @@ from attnreg._metadata.batch import Batch, HostInts, IntArray
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
 from attnreg._resolver.resolve import resolve
-from attnreg._runner.inputs import TokenInput
 from attnreg._runner.runner import Runner
+from attnreg._specs.validate import check_count
 from attnreg.hf._adapter.model import AdaptedModel
 from attnreg.hf._adapter.modules import row_error
 from attnreg.hf._changes import ModelWatch
 from attnreg.hf._job import Job, check_ids
+from attnreg.hf._runner import ModelRunner
 from attnreg.hf._scheduler import Scheduler, Turn
 from attnreg.hf._settings import warn_of_generation_config, warn_of_model_settings
 from attnreg.hf._sizing import default_pages, make_config
@@ -103,9 +104,10 @@ class Engine:
         **config: Any,
     ) -> None:
         self._source, self._options, self._driver = model, config, driver
-        self._registry, self._given_pages = registry_or_installed(registry), num_pages
+        self._registry = registry_or_installed(registry)
+        self._given_pages = None if num_pages is None else check_count("num_pages", num_pages)
         self._lock, self._closed = threading.RLock(), False
-        self._runner: Runner | None = None
+        self._runner: ModelRunner | None = None
         adapted = AdaptedModel(model)
         self._job = Job.of(*fit, adapted.vocab_size) if fit else None
         self._capture(adapted, self._resolve(adapted), None)
@@ -113,9 +115,7 @@ class Engine:
     @property
     def runner(self) -> Runner:
         """What runs the plan. It returns hidden states. `recapture` makes a new one."""
-        if self._runner is None:
-            raise StepError("the last recapture() failed; call it again")
-        return self._runner
+        return self._live_runner()
 
     def generate(self, prompts: Prompts, *, max_new_tokens: int) -> Generation:
         """Continue each list of token ids greedily, up to the model's end token if one comes.
@@ -159,10 +159,10 @@ class Engine:
             token_ids = check_ids("token_ids", token_ids, self._model.vocab_size)
         if rows is not None:
             rows = check_ids("rows", rows, len(token_ids))
-        hidden = self.runner.run(batch, token_ids=token_ids)
-        if rows is not None:
-            hidden = hidden[torch.from_numpy(rows).to(hidden.device, non_blocking=True)]
-        return self._model.logits(hidden)
+        hidden, logits = self._live_runner().run_with_head(batch, token_ids)
+        if logits is not None and _are_last_tokens(rows, batch, len(hidden), len(logits)):
+            return logits.clone()  # the next step overwrites the graph's
+        return self._logits(hidden, rows)
 
     def recapture(self) -> None:
         """Adapt the model as it is now, resolve and capture again.
@@ -197,6 +197,11 @@ class Engine:
         if self._closed:
             raise StepError("close() has been called")
 
+    def _live_runner(self) -> ModelRunner:
+        if self._runner is None:
+            raise StepError("the last recapture() failed; call it again")
+        return self._runner
+
     def _resolve(self, model: AdaptedModel) -> Plan:
         config = make_config(model, self._options, self._job)
         if self._driver is None and config.device.platform != model.device.type:
@@ -215,14 +220,8 @@ class Engine:
                 given = self._given_pages
                 self.num_pages = default_pages(plan, device, self._job) if given is None else given
                 cache = Cache.allocate(plan, self.num_pages, device=device)
-            self._runner = Runner(
-                plan,
-                model.forward,
-                cache,
-                inputs={"token_ids": TokenInput(torch.int64)},
-                mixers=model.mixers,
-                registry=self._registry,
-                driver=self._driver,
+            self._runner = ModelRunner(
+                plan, model, cache, registry=self._registry, driver=self._driver
             )
         self.plan, self._model, self._watch = plan, model, ModelWatch(self._source)
         try:
@@ -236,25 +235,46 @@ class Engine:
         if self._runner:
             self._runner.close()
 
+    @torch.inference_mode()
     def _run(self, job: Job) -> Generation:
-        scheduler = Scheduler(job, self.plan, self.num_pages, self._model.end_tokens)
+        model = self._model
+        scheduler = Scheduler(job, self.plan, self.num_pages, model.end_tokens, model.device)
         before = dict(self.runner.stats.steps)
         while turn := scheduler.next_turn():
             if turn.slots.size:
                 scheduler.accept(turn, self._sample(turn))
             else:
                 self.runner.run(turn.batch, token_ids=turn.token_ids)
+        self.runner.synchronize()  # the device may have found a fault in the last steps
         steps = {mode: count - before[mode] for mode, count in self.runner.stats.steps.items()}
         return Generation(scheduler.results, steps, self.plan)
 
     def _sample(self, turn: Turn) -> IntArray:
         """Within a turn, tokens are fed back on the device, which so never waits for the host."""
         batch = turn.batch
-        sampled = [self.step(batch, turn.token_ids, rows=turn.rows).argmax(dim=-1)]
+        sampled = [self._greedy(batch, turn.token_ids, turn.rows)]
         for ahead in range(1, turn.steps):
             later = replace(batch, computed_lens=np.add(batch.computed_lens, ahead))
-            sampled.append(self.step(later, sampled[-1]).argmax(dim=-1))
+            sampled.append(self._greedy(later, sampled[-1], None))
         return torch.stack(sampled, dim=1).cpu().numpy()
+
+    @_guarded
+    def _greedy(
+        self, batch: Batch, token_ids: IntArray | torch.Tensor, rows: IntArray | None
+    ) -> torch.Tensor:
+        """The best token after each of `rows`. With no drafts, those end the first requests."""
+        hidden, logits = self._live_runner().run_with_head(batch, token_ids)
+        if logits is None:
+            logits = self._logits(hidden, rows)
+        elif rows is not None:
+            logits = logits[: len(rows)]
+        # Inside the graph this would save nothing, as its result would have to be copied out.
+        return logits.argmax(dim=-1)
+
+    def _logits(self, hidden: torch.Tensor, rows: IntArray | None) -> torch.Tensor:
+        if rows is not None:
+            hidden = hidden[torch.from_numpy(rows).to(hidden.device, non_blocking=True)]
+        return self._model.logits(hidden)
 
     def _check_against_transformers(self) -> None:
         """Run the sample prompt in chunks, as a last guard against what no probe has shown."""
@@ -274,6 +294,14 @@ class Engine:
                 f"differ from those of its own eager attention by {error:.1%}"
             )
         self.runner.stats.reset_steps()
+
+
+def _are_last_tokens(rows: IntArray | None, batch: Batch, tokens: int, requests: int) -> bool:
+    if rows is None:
+        return tokens == requests
+    # Of a step that was prepared ahead, the lengths are not to be had.
+    ends = np.cumsum(np.asarray(getattr(batch, "query_lens", ())))
+    return len(rows) == requests and np.array_equal(rows + 1, ends)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from attnreg._metadata.batch import Batch, IntArray
 from attnreg._resolver.plan import Plan
@@ -36,13 +37,21 @@ class Turn(NamedTuple):
 class Scheduler:
     """Gives each running request a slot, and all the pages that it can need.
 
-    State is kept in arrays by slot, so that a step loops over no requests, drafting aside.
+    State is kept in arrays by slot, so that a step loops over no requests, drafting aside. A slot's
+    row of the page table is sent to the device once, when a request is admitted to it.
 
     Attributes:
         results: Each finished request's new tokens.
     """
 
-    def __init__(self, job: Job, plan: Plan, num_pages: int, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        plan: Plan,
+        num_pages: int,
+        end_tokens: Collection[int],
+        device: torch.device,
+    ) -> None:
         config = self._config = plan.config
         self._job, self._page_size = job, plan.page_size
         self._end_tokens = np.array(list(end_tokens), np.int64)
@@ -58,13 +67,17 @@ class Scheduler:
         width = max(job.lengths, default=0) + config.query_len
         self._tokens = np.zeros((slots, width), np.int64)
         self._table = np.zeros((slots, -(-width // plan.page_size)), np.int32)
+        self._device_table = torch.zeros(self._table.shape, dtype=torch.int32, device=device)
         self._request, self._known, self._computed, self._limit = np.zeros((4, slots), np.int64)
         self._free_slots, self._free_pages = list(range(slots)), list(range(num_pages))
         self._running = np.zeros(0, np.int64)  # oldest first, which puts decodes before prefills
 
     def next_turn(self) -> Turn | None:
         """The next step, or `None` once every request has finished."""
+        already_running = len(self._running)
         self._admit()
+        if len(self._running) > already_running:
+            self._send_rows(self._running[already_running:])
         if not self._running.size:
             return None
         slots = self._running
@@ -109,7 +122,7 @@ class Scheduler:
         return Turn(batch, np.column_stack((last, drafts)).ravel(), None, slots, drafts)
 
     def _advance(self, slots: IntArray, query: IntArray) -> Batch:
-        batch = Batch(query, self._computed[slots], self._table[slots], slots)
+        batch = Batch(query, self._computed[slots], self._device_table, slots, rows=slots)
         self._computed[slots] += query
         return batch
 
@@ -127,6 +140,14 @@ class Scheduler:
             self._request[slot], self._limit[slot] = self._waiting.popleft(), limit
             self._known[slot], self._computed[slot] = len(prompt), 0
             self._running = np.append(self._running, slot)
+
+    def _send_rows(self, slots: IntArray) -> None:
+        table = self._device_table
+        rows, pages = (
+            torch.from_numpy(each).to(table.device, non_blocking=True)
+            for each in (slots, self._table[slots])
+        )
+        table.index_copy_(0, rows, pages)
 
     def _finish(self, slot: int) -> None:
         limit = int(self._limit[slot])

@@ -194,7 +194,7 @@ def test_a_capture_that_failed_is_tried_again(monkeypatch):
     with Engine(plain(), **SMALL) as engine:
         expected = tokens(engine)
         with monkeypatch.context() as patch:
-            patch.setattr("attnreg.hf._engine.Runner", fail)
+            patch.setattr("attnreg.hf._engine.ModelRunner", fail)
             with pytest.raises(torch.OutOfMemoryError):
                 engine.recapture()
         with pytest.raises(StepError, match=r"recapture\(\) failed"):

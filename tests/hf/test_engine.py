@@ -81,6 +81,12 @@ def test_limits_follow_from_the_prompts(model):
         assert engine.num_pages == 3 + 2 + 4
 
 
+def test_a_numpy_count_of_pages_becomes_an_int(model):
+    with Engine(model, num_pages=np.uint8(200), page_size=4, mode="none", **SMALL) as engine:
+        assert type(engine.num_pages) is int
+        assert engine.generate(PROMPTS, max_new_tokens=2).token_ids == greedy(model, PROMPTS, 2)
+
+
 def test_an_engine_serves_many_calls_from_one_capture(model):
     with Engine(model, num_pages=4, page_size=4, **SMALL) as engine:
         stats, graphs = engine.runner.stats, engine.runner.stats.graphs

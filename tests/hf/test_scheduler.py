@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -32,7 +33,7 @@ def continuation(prompt, new, end_tokens):
 
 def step(batch, token_ids, cache, config):
     check_lengths(batch.query_lens, batch.computed_lens, config)
-    table = batch.page_table
+    table = batch.page_table.numpy()[batch.rows]
     requests = np.arange(len(table)).repeat(batch.query_lens)
     spans = zip(batch.computed_lens, batch.query_lens, strict=True)
     positions = np.concatenate([np.arange(start, start + count) for start, count in spans])
@@ -83,7 +84,8 @@ def test_any_limits_give_each_prompt_its_own_continuation(
     layers = [AttentionSpec(num_heads=1, num_kv_heads=1, head_dim=8)]
     plan = resolve(layers, config, registry=REGISTRY)
     num_pages = -(-max(job.lengths) // page_size) + spare[2]
-    results = run(Scheduler(job, plan, num_pages, end_tokens), config, num_pages)
+    scheduler = Scheduler(job, plan, num_pages, end_tokens, torch.device("cpu"))
+    results = run(scheduler, config, num_pages)
     assert results == [continuation(prompt, new, end_tokens) for prompt in prompts]
 
 

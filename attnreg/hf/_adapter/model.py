@@ -112,6 +112,16 @@ class AdaptedModel:
         logits: torch.Tensor = self._model(inputs_embeds=hidden[None], return_dict=True).logits
         return logits[0]
 
+    def can_capture_head(self) -> bool:
+        """Whether a replay would do all that `logits` does: it calls no hook and reads nothing."""
+        in_body = set(self._baseline.body.modules()) - {self._baseline.body}
+        head = set(self._model.modules()) - in_body
+        if any(module._forward_hooks or module._forward_pre_hooks for module in head):
+            return False
+        with torch.no_grad():
+            hidden = self._baseline.hidden[0]
+            return not reads_host(functools.partial(self.logits, hidden), self.device)
+
     def _hand_back(self, *args: Any, inputs_embeds: torch.Tensor, **kwargs: Any) -> Any:
         return self._baseline.output_type(last_hidden_state=inputs_embeds)
 
