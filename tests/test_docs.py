@@ -7,9 +7,9 @@ import pytest
 import typer.main
 
 import attnreg
-from attnreg import GraphMode, GraphSupport, Runtime, resolve_mode
+from attnreg import GraphMode, GraphSupport, GroupRuntime, Runtime, resolve_mode
 from attnreg._cli import app
-from tests.support.manual import DEPTHS, EXAMPLES, ROOT, read, run_samples, run_script, samples
+from tests.support.manual import ENGINES, EXAMPLES, ROOT, read, run_samples, run_script, samples
 
 PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 
@@ -20,7 +20,7 @@ def test_a_page_s_samples_run_in_order(page, tmp_path):
     run_samples(page, tmp_path)
 
 
-@pytest.mark.parametrize("example", DEPTHS)
+@pytest.mark.parametrize("example", ["resolve_only.py", *ENGINES])
 def test_an_example_passes_its_own_checks(example):
     run_script(EXAMPLES / example)
 
@@ -37,6 +37,18 @@ def test_an_example_notices_wrong_lengths(example, monkeypatch):
     monkeypatch.setattr(Runtime, "prepare", shorten_decodes)
     with pytest.raises(AssertionError, match="not close"):
         run_script(EXAMPLES / example)
+
+
+def test_the_padded_example_notices_a_replay_with_stale_metadata(monkeypatch):
+    load = GroupRuntime.load
+
+    def skip_replays(runtime, batch, captured):
+        if not (captured and batch.host_seq_lens):
+            load(runtime, batch, captured=captured)
+
+    monkeypatch.setattr(GroupRuntime, "load", skip_replays)
+    with pytest.raises(AssertionError, match="not close"):
+        run_script(EXAMPLES / "padded_batches.py")
 
 
 def test_the_api_reference_has_every_public_name_and_no_other():

@@ -1,25 +1,12 @@
-"""Depth 2: capture your own graphs, with attnreg's dispatcher and the backends' hooks."""
+"""Capture your own graphs, with attnreg's dispatcher and the backends' hooks."""
 
 from contextlib import closing
 
 import torch
+from recording import record
 from tiny_transformer import DEVICE, DTYPE, LAYERS, MAX_SEQ_LEN, VOCAB, Transformer
 
 import attnreg
-
-
-def record_on_gpu(function, pool):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool=pool):
-        output = function()
-    return graph, output
-
-
-def record_on_cpu(function, pool):
-    driver = attnreg.RecordedDriver()
-    driver.begin()
-    output = function()
-    return driver.end(), output
 
 
 class Graphs:
@@ -29,13 +16,10 @@ class Graphs:
         self.model, self.runtime, self.graphs = model, runtime, {}
         tokens = runtime.plan.config.step_tokens
         self.token_ids = torch.zeros(tokens, dtype=torch.int64, device=DEVICE)
-        record = record_on_gpu if DEVICE == "cuda" else record_on_cpu
-        pool = torch.cuda.graph_pool_handle() if DEVICE == "cuda" else None
         for key in runtime.keys:
             step = runtime.prepare_capture(key)
             runtime.load(step)  # runs the backends' capture hooks
-            self.forward(step)  # kernels cannot be compiled during a capture, so warm up
-            self.graphs[key] = record(lambda step=step: self.forward(step), pool)
+            self.graphs[key] = record(lambda step=step: self.forward(step))
 
     def forward(self, step):
         with self.runtime.forward(step):

@@ -1,4 +1,4 @@
-"""Depth 1: take the backends, the graph mode and the capture sizes, and do the rest yourself.
+"""Take the backends, the graph mode and the capture sizes, and do the rest yourself.
 
 Planning for a named device needs neither that device nor torch.
 """
@@ -13,7 +13,8 @@ plan = attnreg.resolve([sliding, full] * 12, config)
 print(plan)
 
 backend_of_layer = {layer: group.backend for group in plan.groups for layer in group.layers}
-num_pages = (8 * 2**30 - plan.workspace_bytes) // plan.bytes_per_page - plan.scratch_pages
+room = 8 * 2**30 - plan.workspace_bytes - plan.metadata_bytes
+num_pages = room // plan.bytes_per_page - plan.scratch_pages
 print(f"\nLayer 0 runs on {backend_of_layer[0]}; 8 GiB hold {num_pages * plan.page_size:,} tokens.")
 
 assert plan.mode == attnreg.GraphMode.FULL_AND_PIECEWISE

@@ -43,10 +43,13 @@ class Transformer(nn.Module):
         self.to(DEVICE, DTYPE).requires_grad_(False)
 
     def forward(self, token_ids, positions, attention=attnreg.attention):
+        return self.head(self.body(token_ids, positions, attention))
+
+    def body(self, token_ids, positions, attention=attnreg.attention):
         hidden = self.tokens(token_ids) + self.positions(positions)
         for block in self.blocks:
             hidden = block(hidden, attention)
-        return self.head(hidden)
+        return hidden
 
     def check(self, token_ids, logits):
         """Raise unless these are the last logits of one request, run whole and without attnreg."""

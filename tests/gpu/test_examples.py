@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support.manual import EXAMPLES, run_samples, run_script
+from tests.support.manual import ENGINES, EXAMPLES, run_samples, run_script
 
 
-@pytest.mark.parametrize("example", ["own_graphs.py", "small_engine.py"])
+@pytest.mark.parametrize("example", ENGINES)
 def test_an_example_passes_its_own_checks(example):
     plan = run_script(EXAMPLES / example)["plan"]
     assert plan.config.device.platform == "cuda"

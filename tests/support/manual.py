@@ -8,7 +8,7 @@ from unittest import mock
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs" / "examples"
-DEPTHS = ["resolve_only.py", "own_graphs.py", "small_engine.py"]
+ENGINES = ["padded_batches.py", "own_graphs.py", "small_engine.py"]
 
 
 def read(page):
