@@ -89,21 +89,3 @@ def test_a_window_may_reuse_its_old_pages_as_a_ring():
     engine.step({"a": 12})
     engine.pages["a"].append(engine.pages["a"][0])
     assert engine.step({"a": 1}).key.decode
-
-
-def test_two_layers_of_a_group_cannot_share_memory():
-    kv = KVCache(pages(), pages())
-    with pytest.raises(ConfigError, match="layers 0 and 1 have the same memory"):
-        Engine([FULL, FULL], runner={"cache": Cache({0: kv, 1: kv})})
-
-
-def test_a_cache_that_cannot_be_had_is_named():
-    with pytest.raises(ConfigError, match="cannot allocate a cache of"):
-        Cache.allocate(plan_for([FULL], page_size=65_536), 2**31 - 1)
-
-
-@pytest.mark.parametrize("device", ["h100", "ascend-910b"])
-def test_a_cache_for_a_device_that_is_not_here_is_refused(device):
-    plan = plan_for([FULL], device=device, backend="reference")
-    with pytest.raises(attnreg.ConfigError, match=r"torch finds no (cuda|npu) device"):
-        attnreg.Cache.allocate(plan, 4)

@@ -9,6 +9,7 @@ import torch
 import attnreg
 from attnreg import Batch, GraphSupport, RecordedDriver, Support
 from attnreg._metadata.buffers import split_message
+from attnreg._metadata.pinned import BANK_STEPS
 from attnreg_backends.reference import ReferenceBackend
 from tests.support.plugins import make_plugin, registry_of
 from tests.support.spy import spy_plugin
@@ -127,13 +128,13 @@ class LaggingDriver(RecordedDriver):
 
 def test_a_later_step_cannot_overtake_a_copy_that_has_not_run():
     plan, driver = Engine([FULL]).plan, LaggingDriver()
-    runtime = attnreg.Runtime(plan, attnreg.Cache.allocate(plan, 8), driver=driver)
-    for computed in range(4, 24):
-        runtime.load(runtime.prepare(Batch([1], [computed], torch.arange(8)[None], rows=[0])))
-        assert 1 <= len(driver.queue) <= 4
+    runtime = attnreg.Runtime(plan, attnreg.Cache.allocate(plan, 16), driver=driver)
+    for computed in range(4, 64):
+        runtime.load(runtime.prepare(Batch([1], [computed], torch.arange(16)[None], rows=[0])))
+        assert 1 <= len(driver.queue) <= 2 * BANK_STEPS
     runtime.synchronize()
     sent = [split_message(each, groups=1).seq_lens[0].item() for each in driver.arrived]
-    assert sent == list(range(5, 25))
+    assert sent == list(range(5, 65))
 
 
 @pytest.mark.parametrize("table", ["lists", "array", "tensor"])
