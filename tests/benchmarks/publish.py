@@ -21,7 +21,10 @@ CASES = {
     "mixed-512": ("512 new tokens and 32 decodes, all at 2k", 1.1),
     "auto-worst": ("The default backend's worst of those nine", 0.9),
     "mla-64x4k": ("MLA decode, 64 of 4k", 0.95),
-    "host-64": ("Host time of a step, 64 requests", 1.3),
+    "host-64": ("Host time of a step, 64 requests", 1.2),
+    "host-64-long": ("Host time, 64 requests of 32k in three groups", 0.85),
+    "host-1024": ("Host time, 1,024 requests", 0.7),
+    "host-64-array": ("Host time, 64 requests, a NumPy page table", 0.85),
     "step-1": ("Llama-1B decode step, batch 1", 1.15),
     "step-32": ("Llama-1B decode step, batch 32", 2.8),
     "step-1-compiled": ("Llama-1B decode step, batch 1, compiled", 1.15),
@@ -56,13 +59,12 @@ def case_table(rows):
     return table(headings, [line(name, row) for name, row in rows.items()])
 
 
-def other_table(rows, figures):
+def other_table(rows):
     def against(what, slow, fast):
         return what, f"{duration(slow)} against {duration(fast)}: {slow / fast:.2f} times"
 
     step, first, hybrid = (rows[name] for name in ("step-1", "first-token", "hybrid-8"))
     alone = step["all_us"]["one step, ours"]
-    hosts = figures["host-by-requests"]
     lines = [
         ("`step-1` on an idle device, the host's work not hidden", duration(alone)),
         against(
@@ -83,10 +85,6 @@ def other_table(rows, figures):
         (
             "`generate-64` on an `Engine` that is already built",
             duration(rows["generate-64"]["all_us"]["Engine"]),
-        ),
-        (
-            f"Host time of a step of {', '.join(hosts)} requests",
-            ", ".join(map(duration, hosts.values())),
         ),
     ]
     return table(["", "Time"], lines)
@@ -119,6 +117,7 @@ def capture_table(figures):
 
 def chart(rows):
     """One bar a case, from a ratio of 1, on a logarithmic axis."""
+    rows = {name: row for name, row in rows.items() if row["peer"] not in CASES}  # not ourselves
 
     def x(value):
         return round(400 + 70 * math.log2(value), 1)
@@ -145,13 +144,13 @@ def chart(rows):
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>\n"])
 
 
-def published():
+def published(saved=SAVED):
     """Each generated file with the text that it should have."""
-    rows = {row["case"]: row for row in json.loads((SAVED / "results.json").read_bytes())}
-    figures = json.loads((SAVED / "figures.json").read_bytes())
+    rows = {row["case"]: row for row in json.loads((saved / "results.json").read_bytes())}
+    figures = json.loads((saved / "figures.json").read_bytes())
     page = ROOT / "docs/performance.md"
     tables = iter(
-        [case_table(rows), shape_table(figures), other_table(rows, figures), capture_table(figures)]
+        [case_table(rows), shape_table(figures), other_table(rows), capture_table(figures)]
     )
     text = re.sub(r"(?m)(^\|.*\n)+", lambda _: next(tables) + "\n", page.read_text("utf-8"))
     return {page: text, SAVED / "chart.svg": chart(rows)}
