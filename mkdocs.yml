@@ -12,6 +12,8 @@ nav:
   - Engines:
       - Graph modes: graph-modes.md
       - Using attnreg in a runner: runner.md
+      - memory.md
+      - padded-batches.md
       - examples/README.md
       - compile.md
   - Models:

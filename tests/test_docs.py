@@ -1,15 +1,18 @@
 """The manual's code runs, and its reference pages match the product."""
 
 import re
+import sys
 from dataclasses import replace
 
 import pytest
+import torch
 import typer.main
 
 import attnreg
 from attnreg import GraphMode, GraphSupport, GroupRuntime, Runtime, resolve_mode
 from attnreg._cli import app
 from tests.support.manual import ENGINES, EXAMPLES, ROOT, read, run_samples, run_script, samples
+from tests.support.plugins import IF_INTERPRETED
 
 PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 
@@ -49,6 +52,54 @@ def test_the_padded_example_notices_a_replay_with_stale_metadata(monkeypatch):
     monkeypatch.setattr(GroupRuntime, "load", skip_replays)
     with pytest.raises(AssertionError, match="not close"):
         run_script(EXAMPLES / "padded_batches.py")
+
+
+def calls_made(function, *args, **kwargs):
+    calls = []
+
+    def note(frame, event, _):
+        if event == "call":
+            calls.append(f"{frame.f_code.co_filename}:{frame.f_code.co_name}")
+
+    sys.setprofile(note)
+    try:
+        function(*args, **kwargs)
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+def defining_file(name):
+    folders = (ROOT / "attnreg", ROOT / "backends" / "attnreg_backends")
+    (path,) = [folder / name for folder in folders if (folder / name).exists()]
+    return path
+
+
+@IF_INTERPRETED
+def test_the_walk_through_a_prefill_and_a_decode_is_what_a_runner_does(tmp_path):
+    page, given = read("docs/architecture.md"), run_samples("docs/architecture.md", tmp_path)
+    assert all(map(defining_file, re.findall(r"`(_\w+/\w+\.py)`", page)))
+    config = replace(given["config"], device="cpu", backend="triton", decode_sizes=[2])
+    plan = attnreg.resolve([given["spec"]], replace(config, mixed_sizes=[8]))
+    runner = attnreg.Runner(
+        plan,
+        lambda positions, qkv: attnreg.attention(*qkv.split([4, 2, 2], 1), layer=0),
+        attnreg.Cache.allocate(plan, 8),
+        inputs={"qkv": attnreg.TokenInput(torch.float32, (8, 64))},
+    )
+    for kind in ("prefill", "decode"):
+        section = page.partition(f"## A {kind}")[2].partition("\n## ")[0]
+        rows = re.findall(r"^\| `(\S+\.py)` \| `(?:(\w+)\.)?(\w+)` \|", section, re.MULTILINE)
+        batch = replace(given[kind], page_table=given["table"].cpu())
+        calls = iter(calls_made(runner.run, batch, qkv=torch.ones(sum(batch.query_lens), 8, 64)))
+        assert len(rows) > 5
+        for name, owner, function in rows:
+            assert f"class {owner}" in (path := defining_file(name)).read_text() or not owner
+            assert f"{path}:{function}" in calls, (
+                f"a {kind} does not reach {function} at that point"
+            )
+    written = runner.cache.kv[0].keys[:8].flatten(0, 1).any(2).any(1).nonzero().flatten()
+    assert written.tolist() == [*range(48, 54), *range(96, 99)]
 
 
 def test_the_api_reference_has_every_public_name_and_no_other():
