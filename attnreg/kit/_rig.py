@@ -98,7 +98,7 @@ class Rig(abc.ABC):
         self._generator = torch.Generator(self.workbench).manual_seed(0)
         self._random = random.Random(0)
 
-    @property
+    @functools.cached_property
     def inputs(self) -> dict[str, TokenInput]:
         row = TokenInput(self.dtype, self._row_shape(), padding=math.nan)
         return {f"layer_{layer}": row for layer in self.memory}
