@@ -6,7 +6,7 @@ import torch
 
 from attnreg._errors import ConfigError, describe
 from attnreg._metadata.layout import GroupLayout
-from attnreg._resolver.memory import HEADER_FIELDS, MetadataSizes
+from attnreg._resolver.memory import MetadataSizes, header_words
 
 Array = TypeVar("Array")
 
@@ -28,7 +28,7 @@ class Message(NamedTuple, Generic[Array]):
 
 
 def split_message(memory: torch.Tensor, groups: int) -> Message[torch.Tensor]:
-    size = 2 * HEADER_FIELDS * (1 + groups)
+    size = header_words(groups)
     return Message(memory[:size].view(torch.int64), *memory[size:].view(5, -1))
 
 
@@ -43,6 +43,7 @@ class MetadataBuffers:
         written: The slot mapping with -1 for tokens that write nothing of the engine's. In a state
             group, the first slot of the page that has the state slot's id.
         write_counts: For kernels: two hash tables of how many new tokens go to each page.
+        turn: For kernels: the turn of the pinned ring that the next message is in.
         pages: The groups' page tables and page lists.
     """
 
@@ -66,7 +67,7 @@ class MetadataBuffers:
         self.slot_mapping, self.written = parts["slot_mapping"], parts["written"]
         self.page_ranges, self.page_starts = parts["page_ranges"], parts["page_starts"]
         self.shares_pages, self.pages = parts["shares_pages"], parts["pages"]
-        self.write_counts = parts["write_counts"]
+        self.write_counts, self.turn = parts["write_counts"], parts["turn"][:1]
 
     def page_table(self, layout: GroupLayout, requests: int) -> torch.Tensor:
         return self.pages.narrow(0, layout.table_at, requests * layout.width).view(-1, layout.width)

@@ -46,9 +46,22 @@ class MetadataBuilder:
         self._captured: dict[tuple[int, StepShape], tuple[StepTensors, dict[str, Any]]] = {}
 
     def load(
-        self, batch: CheckedBatch, padded: PaddedShape, number: int, inputs: InputValues = ()
+        self,
+        batch: CheckedBatch,
+        padded: PaddedShape,
+        number: int,
+        inputs: InputValues = (),
+        replay: Callable[[], object] | None = None,
     ) -> None:
-        """Queue the step's metadata on the current stream. A fault will name it by `number`."""
+        """Queue the step's metadata on the current stream.
+
+        Args:
+            batch: The step's requests.
+            padded: Its sizes.
+            number: What a fault will name it by.
+            inputs: The model's, to be copied on the way.
+            replay: A graph that starts with the work of `for_graph`, to be replayed in its place.
+        """
         turn = self._ring.next_turn()
         self.faults.start(turn, number)
         message, requests = self._messages[turn], batch.requests
@@ -59,7 +72,12 @@ class MetadataBuilder:
         if batch.state_slots is not None:
             message.state_slots[:requests] = batch.state_slots
         tables = batch.tables if batch.is_resident else self._receive(batch.tables, message)
-        self._derive(turn, batch, padded, tables, inputs)
+        self._derive(turn, batch, padded, tables, inputs, replay)
+
+    def for_graph(self) -> Callable[[], None] | None:
+        """The device's work in `load`, if a graph can hold it. Ask just before each capture."""
+        work: Callable[[], None] | None = self._derive.for_graph()
+        return work
 
     def _receive(self, tables: Sequence[Table], message: Message[Any]) -> list[torch.Tensor | None]:
         """Put each table where the device can read it."""
@@ -139,7 +157,7 @@ class MetadataBuilder:
         return HostLengths(starts, lens, page_starts, slots)
 
 
-def _derivation(device: torch.device) -> Callable[..., Callable[..., None]]:
+def _derivation(device: torch.device) -> Any:
     if device.type == "cuda" and importlib.util.find_spec("triton"):
         from attnreg._metadata.fused import FusedDerivation
 

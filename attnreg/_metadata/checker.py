@@ -11,7 +11,7 @@ from attnreg._errors import StepError
 from attnreg._metadata.batch import Batch, CheckedBatch, IntArray, PaddedBatch, Table
 from attnreg._metadata.host_table import HostTableReader, check_table
 from attnreg._metadata.layout import GroupLayout
-from attnreg._metadata.lengths import check_bounds, check_lengths, check_rows, host_ints
+from attnreg._metadata.lengths import LengthChecker, check_bounds, host_ints
 from attnreg._resolver.plan import Plan
 
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -23,6 +23,7 @@ class BatchChecker:
 
     def __init__(self, plan: Plan, layouts: Sequence[GroupLayout], driver: Driver) -> None:
         self._plan, self._layouts, self._driver = plan, layouts, driver
+        self._lengths = LengthChecker(plan.config)
         self._variants = (None, *plan.config.variants)
         self._paged = [index for index, layout in enumerate(layouts) if layout.width]
         self._states = [layout for layout in layouts if not layout.width]
@@ -33,10 +34,10 @@ class BatchChecker:
             raise StepError(f"a step needs an attnreg.Batch, not {type(batch).__name__}")
         if batch.variant not in self._variants:
             raise StepError(f"variant is {batch.variant!r}; the config has {list(self._variants)}")
-        checked = check_lengths(batch.query_lens, batch.computed_lens, self._plan.config)
+        checked = self._lengths.check(batch.query_lens, batch.computed_lens)
         checked.on_scratch = on_scratch
         if batch.rows is not None:
-            checked.rows, checked.last_row = check_rows(batch.rows, checked.requests)
+            checked.rows, checked.last_row = self._lengths.rows(batch.rows, checked.requests)
         if self._states:
             checked.state_slots = self._state_slots(batch.state_slots, checked)
         if checked.requests:
@@ -111,7 +112,7 @@ class BatchChecker:
         if not needs_host_lengths:
             bounds = bounds.clip(max=min(room, config.max_seq_len))
 
-        checked = check_lengths(query_lens, bounds - query_lens, config)
+        checked = self._lengths.check(query_lens, bounds - query_lens)
         for name, rows, needed, most in (
             ("seq_lens", len(batch.seq_lens), checked.requests, config.max_seqs),
             ("page_table", len(batch.page_table), checked.requests, 2**31),

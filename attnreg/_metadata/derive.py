@@ -33,6 +33,9 @@ class TorchDerivation:
         self._buffers, self._layouts, self._page_size = buffers, layouts, page_size
         self._ring, self._faults, self._driver = ring, faults, driver
 
+    def for_graph(self) -> None:
+        """Its operators depend on the step's sizes, so no graph can hold them."""
+
     def __call__(
         self,
         turn: int,
@@ -40,6 +43,7 @@ class TorchDerivation:
         padded: PaddedShape,
         tables: Sequence[torch.Tensor | None],
         inputs: InputValues,
+        replay: None,
     ) -> None:
         """Queue the work for the message of this turn.
 

@@ -1,7 +1,7 @@
-"""Deriving a step's metadata on a CUDA device: three kernels, replayed as a graph.
+"""Deriving a step's metadata on a CUDA device: three kernels, replayed in a graph.
 
-The step's sizes and the addresses of its tables and inputs travel as data, so that one graph
-serves every step, and launching it is the host's only call to CUDA.
+The step's sizes and the addresses of its tables and inputs travel as data. So the kernels can open
+any full graph, whose launch is then a step's only call to CUDA. Other steps replay them alone.
 """
 
 import struct
@@ -19,20 +19,21 @@ from attnreg._metadata.faults import FaultLog
 from attnreg._metadata.input_buffer import InputBuffer, InputValues, Source
 from attnreg._metadata.layout import GroupLayout
 from attnreg._metadata.padding import PaddedShape
-from attnreg._metadata.pinned import PinnedRing
-from attnreg._resolver.memory import HEADER_FIELDS
+from attnreg._metadata.pinned import TURNS, PinnedRing
+from attnreg._resolver.memory import HEADER_FIELDS, INPUT_FIELDS
 
 _pack_step = struct.Struct(f"{len(kernels.STEP_FIELDS)}q").pack_into
 _pack_table = struct.Struct(f"{len(kernels.TABLE_FIELDS)}q").pack_into
-_COPY = struct.Struct(f"{len(receive.COPY_FIELDS)}q")
+_pack_copy = struct.Struct(f"{len(receive.COPY_FIELDS)}q").pack_into
+_RECORD_BYTES, _COPY_BYTES = 8 * HEADER_FIELDS, 8 * len(receive.COPY_FIELDS)
 # With fewer requests than this, several programs share each one's row of the table.
 _LEAST_PROGRAMS = 512
 # Inputs past these limits are left to torch, whose copies are faster when they are large.
-_MOST_COPIES, _MOST_COPIED_BYTES = 16, 2**20
+_MOST_COPIES, _MOST_COPIED_BYTES = 8 * INPUT_FIELDS // _COPY_BYTES, 2**22
 
 
 class FusedDerivation:
-    """Does what `TorchDerivation` does. Each turn of the ring has a graph that reads its memory."""
+    """Does what `TorchDerivation` does. The device keeps its own count of the ring's turns."""
 
     def __init__(
         self,
@@ -43,28 +44,26 @@ class FusedDerivation:
         faults: FaultLog,
         driver: Driver,
     ) -> None:
-        self._buffers, self._page_size, self._ring = buffers, page_size, ring
-        messages = ring.messages
-        self._rows, self._table_starts = (
-            each.data_ptr() for each in (buffers.message.rows, buffers.message.table_starts)
-        )
-        copy_lists = (
-            driver.host_buffer(len(messages) * _MOST_COPIES * _COPY.size)
-            .view(torch.int64)
-            .view(len(messages), -1)
-        )
-        self._headers = [each.numpy().data for each in messages]
-        self._copies = [each.numpy().data for each in copy_lists]
+        self._buffers, self._page_size, self._ring, self._faults = buffers, page_size, ring, faults
+        self._rows = buffers.message.rows.data_ptr()
+        self._table_starts = buffers.message.table_starts.data_ptr()
+        self._headers = [each.numpy().data for each in ring.messages]
+        self._copies_at = _RECORD_BYTES * (1 + len(layouts[0]))
+        self._last_turn = 0
+        self._device_turn: int | None = None
         fields = torch.tensor(layouts, dtype=torch.int64, device="cpu")
         buffers.layouts[..., : fields.shape[-1]] = fields
-        self._replays: list[Callable[[], None]] = []
         with driver.capturing():
-            # This compiles them. No request has arrived, so it is harmless.
-            self._launch(messages[0], copy_lists[0], faults.words)
-            for turn, message in enumerate(messages):
-                driver.begin()
-                self._launch(message, copy_lists[turn], faults.words[turn:])
-                self._replays.append(driver.end().replay)
+            self._launch()  # compiles them; no request has arrived, so it is harmless
+            driver.begin()
+            self._launch()
+            self._replay = driver.end().replay
+
+    def for_graph(self) -> Callable[[], None] | None:
+        """A call that derives the last step again, for a capture to record."""
+        self._buffers.turn.fill_(self._last_turn)
+        self._device_turn = None
+        return self._launch
 
     def __call__(
         self,
@@ -73,19 +72,22 @@ class FusedDerivation:
         padded: PaddedShape,
         tables: Sequence[torch.Tensor | None],
         inputs: InputValues,
+        replay: Callable[[], object] | None,
     ) -> None:
-        """Queue the work for the message of this turn."""
+        """Queue the work for this turn's message: alone, or by replaying a graph that holds it."""
         header, (shape, model_tokens, model_requests) = self._headers[turn], padded
-        copies = 0
+        copies, next_turn = 0, (turn + 1) % TURNS
         for target, source in inputs:
             if target.by_request:
-                copies += self._copy(turn, copies, target, source, batch.requests, model_requests)
+                copies += self._copy(header, copies, target, source, batch.requests, model_requests)
             else:
-                copies += self._copy(turn, copies, target, source, batch.tokens, model_tokens)
+                copies += self._copy(header, copies, target, source, batch.tokens, model_tokens)
         lens, slots = batch.device_seq_lens, batch.slot_mapping
         _pack_step(
             header,
             0,
+            turn,
+            next_turn,
             copies,
             batch.requests,
             batch.tokens,
@@ -95,46 +97,52 @@ class FusedDerivation:
             model_tokens,
             shape.decode and shape.max_query_len,
             batch.on_scratch,
-            *((0, 0) if lens is None else (lens.data_ptr(), lens.itemsize)),
-            *((0, 0) if slots is None else (slots.data_ptr(), slots.itemsize)),
+            0 if lens is None else lens.data_ptr(),
+            0 if lens is None else lens.itemsize,
+            0 if slots is None else slots.data_ptr(),
+            0 if slots is None else slots.itemsize,
         )
         offset, rows = 0, 0 if batch.rows is None else self._rows
         for table in tables:
-            offset += 8 * HEADER_FIELDS
+            offset += _RECORD_BYTES
             if table is None:
                 continue
-            if len(strides := table.stride()) == 2:
-                _pack_table(header, offset, table.data_ptr(), table.itemsize, *strides, rows)
+            if len(steps := table.stride()) == 2:
+                _pack_table(header, offset, table.data_ptr(), table.itemsize, *steps, rows)
             else:  # from the host: where a request's ids start serves as its row
                 _pack_table(header, offset, table.data_ptr(), 4, 1, 1, self._table_starts)
-        self._replays[turn]()
+
+        if self._device_turn != turn:
+            self._buffers.turn.fill_(turn)
+        self._last_turn, self._device_turn = turn, None  # unknown, if the launch is interrupted
+        (replay or self._replay)()
+        self._device_turn = next_turn
 
     def _copy(
-        self, turn: int, index: int, target: InputBuffer, source: Source, real: int, padded: int
+        self, header: Any, index: int, target: InputBuffer, source: Source, real: int, padded: int
     ) -> bool:
-        """Leave an input to the graph and say so, or else fill it with torch, at more cost."""
+        """Leave an input to the kernels and say so, or else fill it with torch, at more cost."""
         size, end, bits = real * target.row_bytes, padded * target.row_bytes, target.padding_bits
         address = None
         if index < _MOST_COPIES and end <= _MOST_COPIED_BYTES and not (size | end) % 4:
-            if isinstance(source, np.ndarray):
-                address = self._ring.stage(source).data_ptr()
-            elif type(source) is torch.Tensor and source.is_contiguous():
+            if type(source) is torch.Tensor and source.is_contiguous():
                 address = source.data_ptr()
+            elif isinstance(source, np.ndarray):
+                address = self._ring.stage(source).data_ptr()
         if address is None or address % 4 or bits is None:
             target.fill(source, real, padded, self._ring)
             return False
-        fields = address, target.address, size // 4, end // 4, bits
-        _COPY.pack_into(self._copies[turn], index * _COPY.size, *fields)
+        offset = self._copies_at + index * _COPY_BYTES
+        _pack_copy(header, offset, address, target.address, size // 4, end // 4, bits)
         return True
 
-    def _launch(self, pinned: torch.Tensor, copies: torch.Tensor, fault: torch.Tensor) -> None:
+    def _launch(self) -> None:
         out, sizes = self._buffers, self._buffers.sizes
-        message, groups = out.message, len(sizes.widths)
-        counts = out.write_counts
+        message, groups, counts = out.message, len(sizes.widths), out.write_counts
         self.launch(
             receive.receive,
             (receive.PROGRAMS, 1),
-            (pinned, out.received, len(pinned), copies, counts, counts.numel()),
+            (self._ring.memory, out.turn, out.received, len(out.received), counts, counts.numel()),
         )
         shared = (out.counts, out.positions, out.last_tokens, out.query_starts, out.seq_lens)
         by_token = (out.slot_mapping, out.written, counts)
@@ -146,7 +154,8 @@ class FusedDerivation:
             by_token,
             by_request,
             out.pages if len(out.pages) else out.counts,  # a launch takes no empty tensor
-            fault,
+            out.turn,
+            self._faults.words,
             sizes.requests,
             sizes.tokens,
             counts.shape[-1],

@@ -5,11 +5,14 @@ import triton.language as tl
 
 from attnreg._metadata import faults
 from attnreg._metadata.layout import GroupLayout
+from attnreg._metadata.receive import copy_inputs
 from attnreg._resolver.memory import HEADER_FIELDS
 
 # The header's fields: first the step's, then each group's table's. An address of 0 means "none".
 STEP_FIELDS = (
-    COPIES,  # of inputs, for `receive`
+    TURN,
+    NEXT_TURN,
+    COPIES,  # of inputs, whose records follow the tables'
     REQUESTS,
     TOKENS,
     PADDED_REQUESTS,
@@ -22,7 +25,7 @@ STEP_FIELDS = (
     SEQ_LENS_ITEMSIZE,
     SLOT_MAPPING,
     SLOT_MAPPING_ITEMSIZE,
-) = tuple(map(tl.constexpr, range(13)))
+) = tuple(map(tl.constexpr, range(15)))
 TABLE_FIELDS = IDS, ITEMSIZE, ROW_STRIDE, COLUMN_STRIDE, ROWS = tuple(map(tl.constexpr, range(5)))
 (
     CAPACITY,
@@ -49,9 +52,7 @@ FIELDS = tl.constexpr(HEADER_FIELDS)
 BLOCK = tl.constexpr(256)
 COLUMNS, WRITES = tl.constexpr(32), tl.constexpr(64)
 
-_jit = triton.jit(
-    do_not_specialize=["max_requests", "max_tokens"], do_not_specialize_on_alignment=["fault"]
-)
+_jit = triton.jit(do_not_specialize=["max_requests", "max_tokens"])
 
 
 @_jit
@@ -62,7 +63,8 @@ def place_tokens(
     by_token,
     by_request,
     pages,
-    fault,
+    turn,
+    fault_words,
     max_requests,
     max_tokens,
     BUCKETS: tl.constexpr,
@@ -74,6 +76,7 @@ def place_tokens(
     requests = _field(header, REQUESTS)
     if request > requests:
         return
+    fault = fault_words + _field(header, TURN)
     layout = _layout(header, layouts, group)
     _, positions, last_tokens, query_starts, seq_lens = shared
     slot_mapping, written, write_counts = by_token
@@ -90,6 +93,7 @@ def place_tokens(
             pages_before += tl.sum(tl.cdiv(lengths, kernel_page))
 
     if request == requests:
+        tl.store(turn, _field(header, NEXT_TURN))
         _pad_tokens(header, layout, shared, slot_mapping, PAGE)
         _pad_requests(header, layout, shared, by_request, max_requests, pages_before, kernel_page)
     else:
@@ -192,15 +196,19 @@ def gather_pages(
     by_token,
     by_request,
     pages,
-    fault,
+    turn,
+    fault_words,
     max_requests,
     max_tokens,
     BUCKETS: tl.constexpr,
     PAGE: tl.constexpr,
 ):
-    """The page table and the page list, and the check of every id that a new token sees."""
+    """The inputs, the page table and list, and the check of every id that a new token sees."""
     header, _, _, _ = message
     group, padded_requests = tl.program_id(1), _field(header, PADDED_REQUESTS)
+    if group == 0:
+        copy_inputs(header + (1 + tl.num_programs(1)) * FIELDS, _field(header, COPIES))
+    fault = fault_words + _field(header, TURN)
     lanes = tl.num_programs(0) // tl.maximum(padded_requests, 1)
     request, lane = tl.program_id(0) // lanes, tl.program_id(0) % lanes
     layout = _layout(header, layouts, group)

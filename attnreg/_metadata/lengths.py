@@ -1,8 +1,7 @@
 """Checking the integers that the host gives for each request."""
 
-import functools
 import struct
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -12,61 +11,71 @@ from attnreg._errors import StepError
 from attnreg._metadata.batch import CheckedBatch, IntArray
 from attnreg._specs.config import Config
 
+_Queries: TypeAlias = tuple[IntArray, IntArray, int, int, int]
+"""Query lengths, with their starts, sum, minimum and maximum."""
 
-def check_lengths(query_lens: object, computed_lens: object, config: Config) -> CheckedBatch:
-    """A batch's lengths, held against the config's limits."""
-    given = _flat_ints("query_lens", query_lens)
-    requests = len(given)
-    seq_lens = host_ints("computed_lens", computed_lens, requests)
-    if requests > config.max_seqs:
-        raise StepError(f"query_lens has {requests} requests; max_seqs is {config.max_seqs}")
-    if not requests:
-        return CheckedBatch(0, 0, np.zeros(1, np.int32), seq_lens, 1, 0, 0, True)
 
-    limit = config.max_seq_len
-    shortest, longest = check_bounds("query_lens", given, 1, limit)
-    least_computed, most_computed = check_bounds("computed_lens", seq_lens, 0, limit)
-    if shortest == longest:
-        (query, starts), tokens = _even_queries(requests, longest), requests * longest
-        seq_lens += query
-        max_seq_len = most_computed + longest
-    else:
-        query = given.astype(np.int64)
-        starts = starts_of(query)
-        seq_lens += query
-        tokens, max_seq_len = starts.item(-1), seq_lens.item(seq_lens.argmax())
-    if max_seq_len > limit:
-        raise StepError(
-            f"computed_lens + query_lens is {max_seq_len} for request {seq_lens.argmax()}; "
-            f"max_seq_len is {limit}"
+class LengthChecker:
+    """Holds a batch's lengths and rows against the config's limits."""
+
+    def __init__(self, config: Config) -> None:
+        self._max_seqs, self._max_tokens = config.max_seqs, config.step_tokens
+        self._max_seq_len, self._query_len = config.max_seq_len, config.query_len
+        # From one decode to the next, query lengths and rows seldom change.
+        self._last_queries: tuple[object, _Queries] = None, self._queries(np.zeros(0, np.int32))
+        self._last_rows: tuple[object, tuple[IntArray, int]] = None, (np.zeros(0, np.int32), 0)
+
+    def check(self, query_lens: object, computed_lens: object) -> CheckedBatch:
+        given = _flat_ints("query_lens", query_lens)
+        requests, key, (last_key, queries) = len(given), _contents(given), self._last_queries
+        computed = _flat_ints("computed_lens", computed_lens, requests)
+        if key != last_key:
+            self._last_queries = key, (queries := self._queries(given))
+        query, starts, tokens, shortest, longest = queries
+        if not requests:
+            return CheckedBatch(0, 0, starts, query, 1, 0, 0, True)
+
+        least, most = check_bounds("computed_lens", computed, 0, self._max_seq_len)
+        seq_lens = computed + query
+        max_seq_len = most + longest if shortest == longest else seq_lens.item(seq_lens.argmax())
+        if max_seq_len > self._max_seq_len:
+            raise StepError(
+                f"computed_lens + query_lens is {max_seq_len} for request {seq_lens.argmax()}; "
+                f"max_seq_len is {self._max_seq_len}"
+            )
+        if tokens > self._max_tokens:
+            raise StepError(f"query_lens add up to {tokens}; max_tokens is {self._max_tokens}")
+        may_decode = least > 0 and longest <= self._query_len
+        decode = may_decode and shortest == self._query_len
+        ragged = may_decode and not decode
+        return CheckedBatch(
+            requests, tokens, starts, seq_lens, shortest, longest, max_seq_len, decode, ragged
         )
-    if tokens > config.step_tokens:
-        raise StepError(f"query_lens add up to {tokens}; max_tokens is {config.step_tokens}")
-    query_len = config.query_len
-    may_decode = least_computed > 0 and longest <= query_len
-    decode, ragged = may_decode and shortest == query_len, may_decode and shortest < query_len
-    return CheckedBatch(
-        requests, tokens, starts, seq_lens, shortest, longest, max_seq_len, decode, ragged
-    )
+
+    def _queries(self, given: IntArray) -> _Queries:
+        if len(given) > self._max_seqs:
+            raise StepError(f"query_lens has {len(given)} requests; max_seqs is {self._max_seqs}")
+        bounds = check_bounds("query_lens", given, 1, self._max_seq_len) if len(given) else (1, 0)
+        starts = starts_of(query := given.astype(np.int32))
+        return query, starts.astype(np.int32), starts.item(-1), *bounds
+
+    def rows(self, given: object, requests: int) -> tuple[IntArray, int]:
+        """A copy of a batch's `rows`, and the largest."""
+        rows, (last_key, checked) = _flat_ints("rows", given, requests), self._last_rows
+        if (key := _contents(rows)) != last_key:
+            largest = check_bounds("rows", rows, 0, 2**31 - 1)[1] if requests else 0
+            self._last_rows = key, (checked := (rows.astype(np.int32), largest))
+        return checked
 
 
-@functools.lru_cache(maxsize=256)
-def _even_queries(requests: int, length: int) -> tuple[IntArray, IntArray]:
-    """Query lengths that are all equal, and their starts. Those of decodes repeat."""
-    query = np.full(requests, length, np.int64)
-    return query, starts_of(query).astype(np.int32)
-
-
-def check_rows(given: object, requests: int) -> tuple[IntArray, int]:
-    """A copy of a batch's `rows`, and the largest."""
-    rows = _flat_ints("rows", given, requests)
-    return rows.astype(np.int32), check_bounds("rows", rows, 0, 2**31 - 1)[1] if requests else 0
+def _contents(values: IntArray) -> object:
+    return values.dtype, values.tobytes()
 
 
 def starts_of(counts: IntArray) -> IntArray:
     """Where each run starts when runs of these lengths are laid end to end, and then the end."""
     starts = np.zeros(len(counts) + 1, np.int64)
-    np.add.accumulate(counts, out=starts[1:])
+    np.add.accumulate(counts, dtype=np.int64, out=starts[1:])
     return starts
 
 
@@ -77,13 +86,14 @@ def host_ints(field: str, values: object, requests: int | None = None) -> IntArr
 
 def _flat_ints(field: str, values: object, requests: int | None = None) -> IntArray:
     array = values if isinstance(values, np.ndarray) else _as_array(field, values)
-    if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
+    kind = array.dtype.kind
+    if array.ndim != 1 or (kind not in "iu" and array.size):
         raise StepError(
             f"{field} must be a flat list of integers, not {array.dtype} of shape {array.shape}"
         )
     if requests is not None and len(array) != requests:
         raise StepError(f"{field} has {len(array)} entries for {requests} requests")
-    return array
+    return array if kind == "i" else array.astype(np.int64)
 
 
 def _as_array(field: str, values: object) -> npt.NDArray[Any]:

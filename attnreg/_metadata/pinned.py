@@ -7,8 +7,10 @@ import numpy.typing as npt
 import torch
 
 from attnreg._contract.driver import Driver
+from attnreg._graphs.drivers.watch import opaque
 
 BANK_STEPS = 8
+TURNS = 2 * BANK_STEPS
 # A bank that has staged this many words takes no further step.
 _BANK_WORDS = 2**18
 
@@ -20,12 +22,12 @@ class PinnedRing:
     banks. An event is recorded behind a bank's steps, and waited for before the bank is reused.
 
     Attributes:
-        messages: By turn.
+        messages: The parts of `memory`, by turn.
     """
 
     def __init__(self, message_words: int, driver: Driver) -> None:
-        memory = driver.host_buffer(8 * BANK_STEPS * message_words).view(torch.int32).zero_()
-        self.messages = memory.view(2 * BANK_STEPS, -1).unbind()
+        self.memory = driver.host_buffer(4 * TURNS * message_words).view(torch.int32).zero_()
+        self.messages = self.memory.view(TURNS, -1).unbind()
         self._driver = driver
         self._bank, self._other = _Bank(0, driver), _Bank(BANK_STEPS, driver)
 
@@ -71,4 +73,7 @@ class _Bank:
         self.outgrown.append(self.words)  # the device may have yet to read it
         with torch.inference_mode(False):
             memory = self._driver.host_buffer(4 * words)
-            self.words, self.bytes = memory.view(torch.int32), memory.numpy()
+            self.words, self.bytes = (
+                memory.view(torch.int32),
+                opaque(torch.Tensor.numpy, memory),
+            )  # no read of the device

@@ -1,4 +1,4 @@
-"""The first kernel of `FusedDerivation`: it fetches a step's message and the model's inputs."""
+"""The Triton code that fetches a step's message and the model's inputs."""
 
 import triton
 import triton.language as tl
@@ -10,29 +10,30 @@ PROGRAMS = 64
 BLOCK = tl.constexpr(1024)
 
 
-@triton.jit(
-    do_not_specialize=["message_size", "counts_size"],
-    do_not_specialize_on_alignment=["pinned", "copies"],
-)
-def receive(pinned, received, message_size, copies, write_counts, counts_size):
-    """Reading pinned memory in a kernel launches faster than a copy does, and ends sooner."""
+@triton.jit(do_not_specialize=["message_size", "counts_size"])
+def receive(ring, turn, received, message_size, write_counts, counts_size):
+    """Copy this turn's message from pinned memory. A copy node could have only one source."""
     first, stride = tl.program_id(0) * BLOCK, tl.num_programs(0) * BLOCK
-    copy_count = tl.load(pinned)  # the header's first field
+    message = ring + tl.load(turn) * message_size
     for block in range(first, message_size, stride):
         word = block + tl.arange(0, BLOCK)
         wanted = word < message_size
-        tl.store(received + word, tl.load(pinned + word, mask=wanted), mask=wanted)
+        tl.store(received + word, tl.load(message + word, mask=wanted), mask=wanted)
     for block in range(first, counts_size, stride):
         word = block + tl.arange(0, BLOCK)
         tl.store(write_counts + word, 0, mask=word < counts_size)
 
-    for index in range(copy_count):
+
+@triton.jit
+def copy_inputs(copies, count):
+    """Fill and pad the model's input buffers. All programs of the grid's first axis share it."""
+    for index in range(count):
         copy = copies + index * FIELDS
         source = tl.load(copy + SOURCE).to(tl.pointer_type(tl.int32))
         target = tl.load(copy + TARGET).to(tl.pointer_type(tl.int32))
         size, end = tl.load(copy + SIZE).to(tl.int32), tl.load(copy + PADDED_SIZE).to(tl.int32)
         padding_bits = tl.load(copy + PADDING_BITS)
-        for block in range(first, end, stride):
+        for block in range(tl.program_id(0) * BLOCK, end, tl.num_programs(0) * BLOCK):
             word = block + tl.arange(0, BLOCK)
             padding = (padding_bits >> (word % 2 * 32).to(tl.int64)).to(tl.int32)
             values = tl.load(source + word, mask=word < size)

@@ -13,6 +13,8 @@ from attnreg._specs.report import Need
 
 HEADER_FIELDS = 16
 """Room for the 64-bit scalars that describe a step, and as many again for each group."""
+INPUT_FIELDS = 80
+"""Room for those that say where the model's inputs are."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,10 @@ class MetadataSizes:
         groups, requests, tokens = len(self.widths), self.requests, self.tokens
         buckets = min(2**16, 32 << tokens.bit_length())
         return {
-            "received": (2 * HEADER_FIELDS * (1 + groups) + 5 * requests,),
+            "received": (header_words(groups) + 5 * requests,),
             "layouts": (2, groups, 2 * HEADER_FIELDS),
             "counts": (4,),
+            "turn": (4,),
             "positions": (tokens,),
             "last_tokens": (requests,),
             "query_starts": (requests,),
@@ -75,6 +78,10 @@ class MetadataSizes:
     @property
     def bytes(self) -> int:
         return 4 * sum(map(math.prod, self.shapes.values()))
+
+
+def header_words(groups: int) -> int:
+    return 2 * (HEADER_FIELDS * (1 + groups) + INPUT_FIELDS)
 
 
 def _aligned(count: int) -> int:

@@ -27,7 +27,9 @@ class RejectedDrafts:
 
     def check(self, batch: CheckedBatch) -> None:
         slots = batch.state_slots
-        if slots is None or batch.on_scratch or self._count_writes() != self._writes:
+        if self._count_writes() != self._writes:
+            self._last_ends[:] = 0
+        if slots is None or batch.on_scratch:
             return
         computed, ends = _computed_lens(batch), self._last_ends[slots]
         if (is_inside := (self._last_starts[slots] < computed) & (computed < ends)).any():

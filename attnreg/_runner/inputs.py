@@ -170,4 +170,4 @@ def _from_host(name: str, values: Any, wanted: Input) -> npt.NDArray[Any]:
 def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
     """NumPy has no bfloat16 and no fp8."""
     is_foreign = dtype.is_floating_point and dtype.itemsize <= 2 and dtype != torch.float16
-    return None if is_foreign else torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+    return None if is_foreign else np.dtype(str(dtype).removeprefix("torch."))

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -32,11 +32,16 @@ _LATE_AUTOCAST = (
 
 @dataclass(frozen=True)
 class Captured:
-    """One key's `Capture.program`, where it leaves its result, and the memory that it needs."""
+    """One key's `Capture.program`, where it leaves its result, and the memory that it needs.
+
+    Attributes:
+        loads: Whether it is one graph that also derives the step's metadata.
+    """
 
     program: list[Callable[[], object]]
     result: Result
     buffers: list[torch.Tensor]
+    loads: bool
 
 
 class Model:
@@ -53,7 +58,7 @@ class Model:
         self.inputs = Inputs(inputs, plan.config, driver)
         largest = max((0, *plan.decode_sizes, *plan.mixed_sizes))
         self.outputs = Outputs(largest, plan.config.max_seqs, driver)
-        self.graphs: dict[GraphKey, Captured] = {}
+        self.graphs: dict[GraphKey | None, Captured] = {}
         self.compiled: CompiledModel | None = None
         self._device_type = driver.device.type
         self.autocast = self._current_autocast()
@@ -71,27 +76,31 @@ class Model:
                 return self.execute(code, step, inputs)
         values = self.inputs.check(inputs, step.num_tokens, step.num_requests)
         self.outputs.reclaim()
-        self.runtime._load(step, values)
-        if step.mode is GraphMode.NONE:
-            with self.runtime.forward(step):
-                result = self.call(code, step)
-            # Out of inference mode, so that callers can write to it, as they can to a graph's.
-            rows = tree_map_only(torch.Tensor, torch.clone, result.real_rows(step))
+        captured = self.graphs.get(step.key)
+        if captured and captured.loads:
+            self.runtime._load(step, values, captured.program[0])
+            rows = self.outputs.lend(captured.result.real_rows(step))
         else:
-            rows = self.outputs.lend(self._replay(step).real_rows(step))
+            self.runtime._load(step, values)
+            rows = self._replay(captured, step) if captured else self._run_eagerly(code, step)
         if self._drafts:
             self._drafts.record(step._batch)
         return rows
 
-    def _replay(self, step: PreparedStep) -> Result:
-        captured = self.graphs[cast(GraphKey, step.key)]
+    def _replay(self, captured: Captured, step: PreparedStep) -> Any:
         if step.mode is GraphMode.FULL:
             captured.program[0]()
         else:
             with self.runtime.forward(step):
                 for item in captured.program:
                     item()
-        return captured.result
+        return self.outputs.lend(captured.result.real_rows(step))
+
+    def _run_eagerly(self, code: Forward, step: PreparedStep) -> Any:
+        with self.runtime.forward(step):
+            result = self.call(code, step)
+        # Out of inference mode, so that callers can write to it, as they can to a graph's.
+        return tree_map_only(torch.Tensor, torch.clone, result.real_rows(step))
 
     def as_at_start(self) -> AbstractContextManager[object]:
         """A scope with the start's autocast. Graphs would outlive its cache of cast weights."""

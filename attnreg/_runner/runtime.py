@@ -227,21 +227,33 @@ class Runtime:
         """
         self._load(step, ())
 
-    def _load(self, step: PreparedStep, inputs: InputValues) -> None:
+    def _load(
+        self, step: PreparedStep, inputs: InputValues, replay: Callable[[], object] | None = None
+    ) -> None:
+        """With `replay`, a graph that holds what `_load_in_graph` gave, the step also runs."""
         self._check_step(step)
         if self._is_in_forward:
             raise StepError("another step is in progress, on this thread or another")
+        batch, builder = step._batch, self._builder
         for guard in self._guards:
-            guard(step._batch)
+            guard(batch)
+        # Other ranks hear of a fault in `prepare`, where none of them is left waiting.
+        if not self._peers:
+            builder.faults.raise_any()
         self._loaded = self._hooked = None
         self.driver.start_step()
-        number = self._steps + (not step._batch.on_scratch)
-        self._builder.load(step._batch, step._shape, number, inputs)
-        if not self._peers:  # they hear of it in `prepare`, where no rank is left waiting
-            self._builder.faults.raise_any()
-        if step.key not in self._keys_without_hooks:
-            self._run_hooks(step)
+        number = self._steps + (not batch.on_scratch)
+        builder.load(batch, step._shape, number, inputs, replay)
+        if not replay:
+            if not self._peers:  # on the CPU, this step's own have been found by now
+                builder.faults.raise_any()
+            if step.key not in self._keys_without_hooks:
+                self._run_hooks(step)
         self._loaded, self._steps = step, number
+
+    def _load_in_graph(self, key: GraphKey) -> Callable[[], None] | None:
+        """The device's work in `load`, if no hook has to run between it and this key's graph."""
+        return self._builder.for_graph() if key in self._keys_without_hooks else None
 
     def positions(self, step: PreparedStep) -> torch.Tensor:
         """Where `load` puts the step's int32 token positions. The address is always the same."""
@@ -352,8 +364,8 @@ class Runtime:
             raise StepError("close() has been called")
 
     def _check_step(self, step: PreparedStep) -> None:
-        self._check_open()
-        if not isinstance(step, PreparedStep) or step._runtime is not self:
+        if self._closed or not isinstance(step, PreparedStep) or step._runtime is not self:
+            self._check_open()
             raise StepError("the step was not prepared by this runner, since its last capture")
 
 

@@ -114,13 +114,17 @@ def _capture(model: Model, key: GraphKey, stats: Stats) -> Captured:
     # The backends' shared device work belongs inside a full graph, and before the pieces.
     scopes: list[AbstractContextManager[object]] = [capture, runtime.forward(step)]
     outer, inner = reversed(scopes) if piecewise else scopes
-    with outer, inner:
-        result = model.call(code, step)
-        if any(leaf is not None for leaf in result.leaves):
-            capture.resume()  # compiled code may end on an eager piece
-        model.outputs.store(result)
+    load = runtime._load_in_graph(key)
+    with outer:
+        if load:
+            load()
+        with inner:
+            result = model.call(code, step)
+            if any(leaf is not None for leaf in result.leaves):
+                capture.resume()  # compiled code may end on an eager piece
+            model.outputs.store(result)
     stats.graphs += capture.graphs
-    return Captured(capture.program, result, capture.buffers)
+    return Captured(capture.program, result, capture.buffers, loads=load is not None)
 
 
 def _progress_bar(wanted: bool) -> Progress:

@@ -17,6 +17,8 @@ from torch.nn.modules import module as hooks
 
 from attnreg._errors import StepError
 
+_CHECKS_A_LOOK = 8
+
 
 class _Watched(NamedTuple):
     get: Callable[[], torch.Tensor | None]
@@ -28,7 +30,7 @@ class TensorWatch:
     """Watches a cache's tensors and a model's weights."""
 
     def __init__(self) -> None:
-        self._is_suspect = False
+        self._is_suspect, self._checks = False, 0
         self._watched: dict[int, _Watched] = {}
         self._storages: list[object] = []
         self._replaced: list[tuple[weakref.ref[nn.Module], str, object]] = []
@@ -49,8 +51,10 @@ class TensorWatch:
         self.add(tensor, description, hold=isinstance(tensor, nn.Parameter))
 
     def check(self, *_: object) -> None:
-        """Raise if a change has been announced. One tensor in turn is also looked at."""
-        if self._is_suspect or ((one := next(self._turns, None)) and _has_moved(one)):
+        """Raise if a change has been announced. Now and then, one tensor is also looked at."""
+        self._checks += 1
+        one = None if self._checks % _CHECKS_A_LOOK else next(self._turns, None)
+        if self._is_suspect or (one and _has_moved(one)):
             self.check_all()
 
     def check_all(self) -> None:

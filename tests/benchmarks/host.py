@@ -14,6 +14,9 @@ from tests.benchmarks.workload import GQA, MAX_SEQ_LEN, Workload, random
 from tests.support.toy import dense_attention
 
 ROUNDS = 9
+# Any code takes the host longer after a longer wait, as its caches cool. So steps whose device
+# times differ are compared at one pace, which is slower than the device's.
+PERIOD = 0.004
 
 
 @contextlib.contextmanager
@@ -57,9 +60,9 @@ def decode_step(requests=64, context=1024, groups=1, resident=True):
         yield step
 
 
-def race(ours, peer, name):
+def race(ours, peer, name, period=0):
     """The two take turns, since a host's speed drifts."""
-    times = [(host_us(ours, 100), host_us(peer, 100)) for _ in range(ROUNDS)]
+    times = [(host_us(ours, 100, period), host_us(peer, 100, period)) for _ in range(ROUNDS)]
     ours_us, peer_us = map(statistics.median, zip(*times, strict=True))
     return {"ours_us": ours_us, "peer_us": peer_us, "peer": name}
 
@@ -76,7 +79,7 @@ def against_plan():
 
 def against_ourselves(**changes):
     with decode_step() as plain, decode_step(**changes) as step:
-        return race(step, plain, "host-64")
+        return race(step, plain, "host-64", PERIOD)
 
 
 CASES = {

@@ -20,9 +20,9 @@ def device_us(work, repeats=15):
     return statistics.median(times)
 
 
-def host_us(work, repeats=500):
-    """Host time to queue `work` on an idle device."""
-    return _clocked(work, repeats, warm_up=20, wait=False)
+def host_us(work, repeats=500, period=0):
+    """Host time to queue `work` on an idle device. Calls start at least `period` seconds apart."""
+    return _clocked(work, repeats, warm_up=20, wait=False, period=period)
 
 
 def wall_us(work, repeats=30, warm_up=2):
@@ -35,10 +35,12 @@ def sustained_us(work, steps=20):
     return wall_us(lambda: [work() for _ in range(steps)], repeats=7, warm_up=1) / steps
 
 
-def _clocked(work, repeats, warm_up, wait):
-    times = []
+def _clocked(work, repeats, warm_up, wait, period=0):
+    times, start = [], 0
     for _ in range(warm_up + repeats):
         torch.cuda.synchronize()
+        while time.perf_counter() < start + period:
+            pass
         start = time.perf_counter()
         work()
         if wait:

@@ -1,13 +1,18 @@
 """What travels with a step's metadata, on plain torch and through the fused kernels."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
 
 import attnreg
-from attnreg import Batch, StepError
+from attnreg import Batch, GraphSupport, StepError, Support
+from attnreg._metadata.pinned import TURNS
+from attnreg_backends.reference import ReferenceBackend
 from tests.runtime.test_shared_memory import check_a_pool, pooled
 from tests.support.inputs import check_every_kind_of_input
-from tests.support.plugins import IF_INTERPRETED
+from tests.support.plugins import IF_INTERPRETED, make_plugin, registry_of
 from tests.support.toy import FULL, SLIDING, STATE, WIDTH, Engine, plan_for
 
 
@@ -21,6 +26,24 @@ def test_a_pool(derivation, second):
         return Engine(layers, decode_sizes=[1], mixed_sizes=[8], **options)
 
     check_a_pool(pooled(second, start), list)
+
+
+def test_a_full_graph_that_loads_its_step_stays_in_turn_with_the_ring(derivation):
+    support = Support(GraphSupport.ALWAYS)
+    registry = registry_of(make_plugin("plain", support, build=ReferenceBackend, contract=2))
+    engine = Engine([FULL], registry=registry, decode_sizes=[1], mixed_sizes=[4])
+    graphs = engine.runner._model.graphs
+    assert [each.loads for each in graphs.values()] == [False, derivation == "fused"]
+    engine.step({"a": 3})
+    for _ in range(TURNS + 1):
+        engine.step({"a": 1}, table="rows")
+
+    key, captured = list(graphs.items())[-1]
+    graphs[key] = dataclasses.replace(captured, program=[mock.Mock(side_effect=KeyboardInterrupt)])
+    with pytest.raises(KeyboardInterrupt):
+        engine.runner.run(Batch([1], [1], [[0]]), x=torch.ones(1, WIDTH))
+    graphs[key] = captured
+    engine.step({"a": 1})
 
 
 def test_pages_whose_hashes_collide_are_no_conflict(derivation):

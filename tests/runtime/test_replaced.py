@@ -113,7 +113,7 @@ def test_steps_come_upon_new_memory_that_nothing_announced():
     engine = start(head := Head())
     SEEN_BY_VERIFY["set_"](head)
     with pytest.raises(StepError, match="other memory"):
-        [run(engine) for _ in range(40)]
+        [run(engine) for _ in range(400)]
 
 
 def test_harmless_changes_pass():
@@ -173,7 +173,7 @@ def test_the_check_makes_as_many_calls_for_a_large_model_as_for_a_small_one():
         step = engine.runner.prepare(Batch([1], [1], [[0]]))
         guards = engine.runner._model.runtime._guards
         sys.setprofile(lambda *event: events.append(event[1]))
-        for guard in guards:
+        for guard in guards * 8:
             guard(step._batch)
         sys.setprofile(None)
         return len(events)
