@@ -31,7 +31,7 @@ def test_a_pool(derivation, second):
 def test_a_full_graph_that_loads_its_step_stays_in_turn_with_the_ring(derivation):
     support = Support(GraphSupport.ALWAYS)
     registry = registry_of(make_plugin("plain", support, build=ReferenceBackend, contract=2))
-    engine = Engine([FULL], registry=registry, decode_sizes=[1], mixed_sizes=[4])
+    engine = Engine([FULL], registry=registry, max_seqs=1, mixed_sizes=[16])
     graphs = engine.runner._model.graphs
     assert [each.loads for each in graphs.values()] == [False, derivation == "fused"]
     engine.step({"a": 3})
