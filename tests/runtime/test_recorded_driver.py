@@ -93,3 +93,12 @@ def test_what_a_device_can_capture_is_allowed():
     x.copy_(torch.tensor([2, 1]))
     graph.replay()
     assert out.tolist() == [[1, 0], [1, 0], [0, 1]]
+
+
+def test_a_parameter_s_data_can_be_taken_during_capture():
+    weight = torch.nn.Parameter(torch.ones(2), requires_grad=False)
+    with torch.inference_mode():
+        graph, out = record(lambda: weight.data * 2)
+    weight.fill_(3)
+    graph.replay()
+    assert out.tolist() == [6, 6]

@@ -85,7 +85,7 @@ class _OperatorGuard(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented
         if func.namespace == "aten" and _is_composite(func):
             # Inference mode hands these over whole, which would hide the reads inside them.
