@@ -1,9 +1,11 @@
 """The kernels in Triton's interpreter."""
 
 import pytest
+import torch
 
+from attnreg import AttentionSpec, Batch, Cache, Runner, TokenInput, attention
 from tests.backends.triton_cases import SPECS
-from tests.support.toy import Engine
+from tests.support.toy import Engine, plan_for
 
 pytest.importorskip("triton", minversion="3.7")
 
@@ -26,3 +28,19 @@ def test_drafts_that_straddle_two_parts_are_written_and_seen(dtype):
     for _ in range(2):
         assert engine.step({"a": 3}).key.decode
     assert engine.step({"a": 1, "b": 6}).mode == "PIECEWISE"
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_fp8_cache_is_rounded_up_to_the_next_power_of_two(dtype):
+    spec = AttentionSpec(num_heads=1, num_kv_heads=1, head_dim=16)
+    plan = plan_for([spec], backend="triton", kv_dtype=dtype, mode="NONE")
+    cache = Cache.allocate(plan, 1)
+    x = torch.tensor([7.99, 31.7, -127.3, 0.3]).repeat(1, 1, 4)
+    inputs = {"x": TokenInput(torch.float32, (1, 16))}
+
+    def model(positions, x):
+        return attention(x, x, x, layer=0)
+
+    with Runner(plan, model, cache, inputs=inputs) as runner:
+        runner.run(Batch([1], [0], [[0]]), x=x)
+    assert torch.equal(cache.kv[0].keys[0, :1].float(), x.to(dtype).float())

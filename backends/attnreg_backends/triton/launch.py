@@ -14,6 +14,9 @@ from triton.runtime import interpreter
 
 from attnreg import opaque, warn_if_untested
 
+_FP8 = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
+_own_conversion = interpreter._convert_float
+
 
 def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **options: Any) -> None:
     """Run a kernel whose last parameter is `OVERLAP`, on the device of its first argument."""
@@ -59,9 +62,16 @@ def _interpreting() -> Iterator[None]:
 
     compiled_call = triton.JITFunction.__call__
     standard_library = interpreter._patch_lang(tl.cdiv.fn)
-    triton.JITFunction.__call__ = call
+    triton.JITFunction.__call__, interpreter._convert_float = call, _convert_float
     try:
         yield
     finally:
-        triton.JITFunction.__call__ = compiled_call
+        triton.JITFunction.__call__, interpreter._convert_float = compiled_call, _own_conversion
         standard_library.restore()
+
+
+def _convert_float(values: Any, source: Any, target: Any, rounding: Any) -> Any:
+    """The interpreter's own rounding to fp8 drops the carry, so that 7.99 becomes 4."""
+    if source != tl.float32 or target not in _FP8:
+        return _own_conversion(values, source, target, rounding)
+    return torch.from_numpy(values.copy()).to(_FP8[target]).view(torch.uint8).numpy()
