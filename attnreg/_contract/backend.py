@@ -136,15 +136,19 @@ class AttentionBackend(Backend[Metadata, AttentionCall]):
 
     def write(self, metadata: Metadata, step: Step, call: AttentionCall) -> None:
         """Store `call.key` and `call.value` at `step.slot_mapping`. The default is plain torch."""
-        cache, slots, page_size = call.cache, step.slot_mapping, self.context.page_size
-        where = (slots // page_size, slots % page_size)
-        _store(cache.keys, where, call.key, cache.key_scale)
-        if not self.spec.latent:
-            _store(cache.values, where, call.value, cache.value_scale)
+        store_kv(self.spec, step.slot_mapping, call)
 
     @abc.abstractmethod
     def attend(self, metadata: Metadata, step: Step, call: AttentionCall) -> None:
         """Fill `call.out` with causal attention, aligned to the end of each request."""
+
+
+def store_kv(spec: AttentionSpec, slots: torch.Tensor, call: AttentionCall) -> None:
+    cache, page_size = call.cache, call.cache.keys.shape[1]
+    where = (slots // page_size, slots % page_size)
+    _store(cache.keys, where, call.key, cache.key_scale)
+    if not spec.latent:
+        _store(cache.values, where, call.value, cache.value_scale)
 
 
 def _store(

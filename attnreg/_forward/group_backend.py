@@ -7,7 +7,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from attnreg._contract.backend import AttentionCall, Backend, BackendContext, StateCall
+from attnreg._contract.backend import (
+    AttentionBackend,
+    AttentionCall,
+    Backend,
+    BackendContext,
+    StateCall,
+    store_kv,
+)
 from attnreg._contract.cache import KVCache, torch_dtype
 from attnreg._contract.driver import Driver
 from attnreg._contract.step import Step
@@ -49,6 +56,13 @@ class GroupBackend:
         """Whether the backend does anything on the host before a replay."""
         hooks = (self._backend.replay, self._backend.fill)
         return [getattr(hook, "__func__", hook) for hook in hooks] != [Backend.replay, Backend.fill]
+
+    @property
+    def has_default_write(self) -> bool:
+        """Whether the backend stores all new keys and values, in torch, before it attends."""
+        hooks = (self._backend.forward, getattr(self._backend, "write", None))
+        defaults = [AttentionBackend.forward, AttentionBackend.write]
+        return [getattr(hook, "__func__", hook) for hook in hooks] == defaults
 
     def view(self, kv: KVCache) -> KVCache:
         """A layer's cache as the backend takes it: in its pages, and with scales of one form."""
@@ -98,8 +112,11 @@ class GroupBackend:
             counts = step.device.counts
             self._is_padding = torch.arange(step.shape.tokens, device=counts.device) >= counts[1:]
 
-    def attend(self, layer: str, call: AttentionCall, tokens: int) -> None:
-        """Run an attention layer. Its tensors have `tokens` rows, which may exceed the step's."""
+    def attend(self, layer: str, call: AttentionCall, tokens: int, store: bool = False) -> None:
+        """Run an attention layer. Its tensors have `tokens` rows, which may exceed the step's.
+
+        With `store`, the new keys and values are in the cache before the backend is called.
+        """
         spec, (query, key, value, out, cache, sinks) = self._context.spec, call
         assert isinstance(spec, AttentionSpec)
         self._check(layer, "query", query, (tokens, spec.num_heads, spec.key_dim))
@@ -111,6 +128,8 @@ class GroupBackend:
             raise StepError(f"{layer}: its spec has {wanted}, and the call has {given}")
         if (rows := self.step.shape.tokens) < tokens:
             call = AttentionCall(query[:rows], key[:rows], value[:rows], out[:rows], cache, sinks)
+        if store:
+            store_kv(spec, self.step.slot_mapping, call)
         if torch.is_autocast_enabled(self._device_type):  # a backend chooses its own precision
             with torch.autocast(self._device_type, enabled=False):
                 return self._forward(call)

@@ -97,7 +97,8 @@ class BatchChecker:
         starts = host_ints("query_starts", batch.query_starts)
         if not len(starts) or starts[0]:
             raise StepError("query_starts must start at 0")
-        query_lens = np.trim_zeros(np.diff(starts), "b")
+        query_lens = starts[1:] - starts[:-1]
+        query_lens = query_lens[: np.count_nonzero(query_lens)]  # padding's are 0, and come last
         if batch.host_seq_lens is not None:
             bounds = host_ints("host_seq_lens", batch.host_seq_lens)[: len(query_lens)]
         elif needs_host_lengths:
@@ -110,19 +111,20 @@ class BatchChecker:
             )
         room = batch.page_table.shape[1] * self._plan.page_size
         if not needs_host_lengths:
-            bounds = bounds.clip(max=min(room, config.max_seq_len))
+            bounds = np.minimum(bounds, min(room, config.max_seq_len))
 
         checked = self._lengths.check(query_lens, bounds - query_lens)
-        for name, rows, needed, most in (
-            ("seq_lens", len(batch.seq_lens), checked.requests, config.max_seqs),
-            ("page_table", len(batch.page_table), checked.requests, 2**31),
-            ("slot_mapping", len(batch.slot_mapping), max(1, checked.tokens), config.step_tokens),
+        for name, tensor, needed, most in (
+            ("seq_lens", batch.seq_lens, checked.requests, config.max_seqs),
+            ("page_table", batch.page_table, checked.requests, 2**31),
+            ("slot_mapping", batch.slot_mapping, max(1, checked.tokens), config.step_tokens),
         ):
-            if not needed <= rows <= most:
+            if not needed <= (rows := tensor.shape[0]) <= most:
                 raise StepError(f"{name} has {rows} rows; it needs {needed}, and at most {most}")
         if checked.max_seq_len > room:
             raise StepError(f"page_table holds {room} tokens; a request has {checked.max_seq_len}")
-        if batch.decode and (query_lens != config.query_len).any():
+        is_even = checked.min_query_len == checked.max_query_len == config.query_len
+        if batch.decode and checked.requests and not is_even:
             raise StepError(f"in a decode, each request must bring {config.query_len} tokens")
         checked.decode, checked.tables = batch.decode, [batch.page_table]
         checked.device_seq_lens, checked.slot_mapping = batch.seq_lens, batch.slot_mapping

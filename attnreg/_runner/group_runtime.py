@@ -14,12 +14,13 @@ from attnreg._contract.step import StepShape
 from attnreg._errors import ConfigError, StepError
 from attnreg._forward.group_backend import GroupBackend, build_backends
 from attnreg._graphs.drivers import driver_for
-from attnreg._metadata.batch import CheckedBatch, PaddedBatch
+from attnreg._metadata.batch import PaddedBatch
 from attnreg._metadata.builder import MetadataBuilder
 from attnreg._metadata.checker import BatchChecker
 from attnreg._metadata.layout import GroupMemory
 from attnreg._metadata.padding import PaddedShape, captured_shape, eager_shape
 from attnreg._registry.registry import Registry, registry_or_installed
+from attnreg._resolver.groups import Choice, Offer
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
 from attnreg._runner.cache_check import check_kv
@@ -27,7 +28,7 @@ from attnreg._runner.plan_check import runnable_plan
 from attnreg._specs.layers import AttentionSpec
 from attnreg._specs.modes import GraphMode
 from attnreg._specs.report import Need, Padding
-from attnreg._specs.validate import check_count
+from attnreg._specs.validate import check_count, check_flag
 
 
 class GroupRuntime:
@@ -43,6 +44,9 @@ class GroupRuntime:
         num_pages: The pages in each layer's cache.
         scratch_page: One of those that the engine never gives to a request. Tokens whose slot is
             -1 may be written there.
+        shared_decodes: Whether a request of a decode may read a page that another writes, as after
+            a prefix hit. A backend with `Need.UNSHARED_DECODES` then finds the new keys and values
+            stored already. Without this, such a step is an error for it.
         registry: The one that the plan was resolved with; by default, the installed plugins.
         driver: By default, one for the plan's device.
 
@@ -58,6 +62,7 @@ class GroupRuntime:
         *,
         num_pages: int,
         scratch_page: int,
+        shared_decodes: bool = False,
         registry: Registry | None = None,
         driver: Driver | None = None,
     ) -> None:
@@ -69,7 +74,11 @@ class GroupRuntime:
         self._group = chosen = plan.groups[group]
         if not isinstance(chosen.spec, AttentionSpec):
             raise ConfigError(f"{chosen} has no page table; a GroupRuntime runs attention layers")
-        self._spec, self._num_pages = chosen.spec, num_pages
+        self._name, self._spec, self._num_pages = str(chosen), chosen.spec, num_pages
+        check_flag("shared_decodes", shared_decodes)
+        needs_unshared = Need.UNSHARED_DECODES in chosen.served_by.decode.support.needs
+        if shared_decodes:
+            chosen = replace(chosen, choice=_with_shared_decodes(chosen.served_by))
         self._plan = plan = replace(plan, groups=(chosen,))
         self.copies_page_table = any(
             offer.support.padding is Padding.QUERY
@@ -86,8 +95,12 @@ class GroupRuntime:
             self._builder = MetadataBuilder(plan, [memory], sizes, driver)
             self._backends = [each for (each,) in build_backends(plan, registry, driver, cleanup)]
             self._cleanup: contextlib.ExitStack | None = cleanup.pop_all()
+        self._stores_first = (
+            shared_decodes and needs_unshared and not self._backends[True].has_default_write
+        )
         self._checker = BatchChecker(plan, self._builder.layouts[0], driver)
         self._captured_tables: dict[Hashable, tuple[int, ...]] = {}
+        self._shapes: dict[tuple[int, bool], StepShape] = {}
         self._views: dict[Hashable, KVCache] = {}
         self._backend: GroupBackend | None = None
         self._steps, self._is_derived = 0, False
@@ -111,9 +124,9 @@ class GroupRuntime:
         self._backend, self._is_derived = None, False
         builder, decode = self._builder, bool(batch.decode)
         checked = self._checker.check_padded(batch, builder.layouts[decode][0].needs_host_lengths)
-        tokens, graph = len(batch.slot_mapping), None
+        tokens, graph = batch.slot_mapping.shape[0], None
         if captured:
-            shape = self._captured_shape(batch, checked)
+            shape = self._captured_shape(tokens, decode)
             self._check_table(graph := (shape, variant), batch.page_table)
         else:
             shape = eager_shape(checked, tokens, decode, self._plan.config)
@@ -146,7 +159,7 @@ class GroupRuntime:
         The tensors have a row for each entry of `slot_mapping`; outside graphs, for each real token
         at least. The result is written to `out` if that is given, which must be contiguous.
         """
-        backend, spec, tokens = self._loaded(), self._spec, len(query)
+        backend, spec, tokens = self._loaded(), self._spec, query.shape[0]
         if not self._is_derived:
             raise StepError("call derive() after load(), before the first layer")
         rows, shape = backend.step.shape.tokens, (tokens, spec.num_heads, spec.value_dim)
@@ -162,7 +175,8 @@ class GroupRuntime:
             if tokens > rows:
                 out[rows:].zero_()
             call = AttentionCall(query, key, value, out, self._view(backend, cache), sinks)
-            backend.attend(str(self._group), call, max(tokens, rows))
+            stores_first = self._stores_first and backend.step.shape.decode
+            backend.attend(self._name, call, max(tokens, rows), stores_first)
         return out
 
     def synchronize(self) -> None:
@@ -187,20 +201,22 @@ class GroupRuntime:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _captured_shape(self, batch: PaddedBatch, checked: CheckedBatch) -> StepShape:
-        plan, tokens = self._plan, len(batch.slot_mapping)
+    def _captured_shape(self, tokens: int, decode: bool) -> StepShape:
+        if shape := self._shapes.get((tokens, decode)):
+            return shape
+        plan = self._plan
         config, mode, choice = plan.config, plan.mode, self._group.served_by
-        if not (mode.has_decode_graphs if batch.decode else mode.mixed_mode is GraphMode.FULL):
+        if not (mode.has_decode_graphs if decode else mode.mixed_mode is GraphMode.FULL):
             raise StepError(
                 f"the plan's mode, {mode}, has no full graphs for such a step; "
                 f"{choice.limit.backend} reports {choice.level.name}: {choice.limit.support.reason}"
             )
-        if batch.decode and (tokens % config.query_len or tokens > config.decode_tokens):
+        if decode and (tokens % config.query_len or tokens > config.decode_tokens):
             raise StepError(
                 f"a decode graph has a multiple of {config.query_len} tokens, "
                 f"up to {config.decode_tokens}; slot_mapping has {tokens}"
             )
-        return captured_shape(tokens, checked.decode, config)
+        return self._shapes.setdefault((tokens, decode), captured_shape(tokens, decode, config))
 
     def _check_table(self, graph: Hashable, table: torch.Tensor) -> None:
         """A graph that reads the engine's table has frozen where it is."""
@@ -232,6 +248,16 @@ class GroupRuntime:
     def _check_open(self) -> None:
         if self._cleanup is None:
             raise StepError("close() has been called")
+
+
+def _with_shared_decodes(choice: Choice) -> Choice:
+    """The same backends, with no check of the need that the runtime meets for them."""
+
+    def lifted(offer: Offer) -> Offer:
+        needs = set(offer.support.needs) - {Need.UNSHARED_DECODES}
+        return replace(offer, support=replace(offer.support, needs=needs))
+
+    return Choice(lifted(choice.decode), lifted(choice.prefill))
 
 
 def _identity(value: object) -> Hashable:

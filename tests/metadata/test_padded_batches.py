@@ -9,9 +9,9 @@ import attnreg
 from attnreg import ConfigError, GraphSupport, KVCache, StepError, Support
 from attnreg_backends.reference import ReferenceBackend
 from tests.support.padded import PaddedEngine
-from tests.support.plugins import CPU_BACKENDS, make_plugin, registry_of
+from tests.support.plugins import CPU_BACKENDS, WritesAsItAttends, make_plugin, registry_of
 from tests.support.spy import spy_plugin
-from tests.support.toy import FULL, SLIDING, STATE, plan_for
+from tests.support.toy import FULL, SLIDING, STATE, dense_attention, plan_for
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
@@ -43,6 +43,31 @@ def test_the_table_is_the_very_tensor_and_each_graph_has_its_own_metadata(deriva
     replays = [(step.shape, metadata) for _, hook, step, metadata in log if hook == "replay"]
     assert (len(captured), len(replays)) == (2, 4)
     assert all(captured[shape] is metadata for shape, metadata in replays)
+
+
+def one_token_hit(engine):
+    """A decode whose second request reads the page that the first is about to fill."""
+    page = engine.plan.page_size
+    engine.step({"a": page - 1, "b": page}, 16)
+    batch = engine.schedule({"a": 1, "b": 1}, 4, decode=True)
+    engine.table[1, 0] = engine.table[0, 0]
+    return batch, torch.cat([engine.histories["a"][0], engine.histories["b"][0][page:]])
+
+
+@pytest.mark.parametrize("build", [ReferenceBackend, WritesAsItAttends])
+def test_a_backend_that_needs_unshared_decodes_is_given_shared_ones_only_if_asked(build):
+    registry = registry_of(make_plugin("old", build=build))
+    engine = PaddedEngine(FULL, registry)
+    with pytest.raises(StepError, match="a page that another request writes"):
+        engine.group.load(one_token_hit(engine)[0])
+
+    engine = PaddedEngine(FULL, registry, shared_decodes=True)
+    engine.capture(4, decode=True)
+    batch, history = one_token_hit(engine)
+    engine.group.load(batch, captured=True)
+    engine.graphs[4, True].replay()
+    query, key, value = history.split([4, 2, 2], 1)
+    torch.testing.assert_close(engine.out[1:2], dense_attention(FULL, query[-1:], key, value))
 
 
 def test_a_slot_of_minus_one_writes_to_no_page_but_the_scratch_one():

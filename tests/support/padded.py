@@ -14,10 +14,11 @@ REQUESTS, PAGES = 4, 41
 class PaddedEngine:
     """Page 0 is never given out. Keys and values lie side by side, and end with a live page."""
 
-    def __init__(self, spec, registry=None, **options):
+    def __init__(self, spec, registry=None, shared_decodes=False, **options):
         self.spec, self.registry = spec, registry or attnreg.Registry.discover()
         self.plan = plan = plan_for([spec], self.registry, **{"mode": "FULL", **options})
-        self.group = GroupRuntime(plan, num_pages=PAGES, scratch_page=0, registry=self.registry)
+        memory = {"num_pages": PAGES, "scratch_page": 0, "shared_decodes": shared_decodes}
+        self.group = GroupRuntime(plan, **memory, registry=self.registry)
         self.device, self.dtype = plan.config.device.platform, getattr(torch, plan.config.dtype)
         ints, floats = ({"dtype": t, "device": self.device} for t in (torch.int32, self.dtype))
         self.kv = torch.zeros(PAGES, plan.page_size, spec.cache_heads, 2 * spec.key_dim, **floats)
