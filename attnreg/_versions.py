@@ -15,6 +15,7 @@ TESTED_VERSIONS: Mapping[str, tuple[str, str]] = MappingProxyType(
         "transformers": ("5.17", "5.27"),
         "flashinfer-python": ("0.7.8", "0.7.8"),
         "torch-npu": ("2.11", "2.14"),
+        "vllm": ("0.35", "0.35"),
     }
 )
 """The oldest and the newest tested release of each distribution. `2.13` covers every `2.13.x`."""

@@ -59,3 +59,18 @@ print(*(plugin.name for plugin in registry))
     assert origins == "{} {} False".format(*files)
     built_in = {module.stem for module in ROOT.glob("plugins/attnreg_plugins/[!_]*.py")}
     assert built_in <= set(names.split())
+
+
+def test_its_entry_point_for_vllm_loads_no_plugin_and_no_torch(wheel, tmp_path):
+    script = """
+import sys
+from importlib.metadata import entry_points
+entry_points(group="vllm.general_plugins")["attnreg"].load()
+print("ATTNREG_TRITON" in sys.modules["attnreg._vllm"]._entry_names(), *sys.modules)
+"""
+    environment = {**os.environ, "PYTHONPATH": str(wheel)}
+    is_offered, *loaded = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
+    ).split()
+    assert is_offered == "True"
+    assert not {"torch", "vllm", "attnreg_plugins"} & set(loaded)
