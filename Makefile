@@ -4,6 +4,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 WORKERS ?= 2
+VLLM ?= vllm==0.35.0
+VLLM_VENV ?= .venv-vllm
 
 # The oldest releases that are tested. tests/test_versions.py holds these to attnreg's own table.
 OLDEST_TORCH ?= torch==2.11.0
@@ -12,11 +14,13 @@ OLDEST := triton==3.6.0 transformers==5.17.0
 VENDORS := flashinfer-python==0.7.8 torch-npu==2.11.0 torch-npu==2.14.0
 
 BIN := $(VENV)/bin
+SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+VLLM_INSTALL := $(VLLM_VENV)/bin/python -m pip install -qq --disable-pip-version-check --no-compile
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check
 DOWNLOAD := $(BIN)/python -m pip download -qq --disable-pip-version-check --dest .wheels \
 	--no-deps --platform manylinux_2_28_x86_64 --python-version 3.11
 
-.PHONY: demo test test-oldest wheels lint docs
+.PHONY: demo test test-oldest test-vllm wheels lint docs
 
 demo: $(VENV)/.installed
 	@$(BIN)/attnreg generate $(MODEL) --chat --max-new-tokens 64 \
@@ -27,6 +31,9 @@ test: $(VENV)/.installed wheels
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH="$(OLDEST_TORCH)" PINS="$(OLDEST)"
+
+test-vllm: $(VLLM_VENV)/.installed
+	ATTNREG_TEST_VLLM=1 $(VLLM_VENV)/bin/python -m pytest --quiet -rfE tests/vllm
 
 wheels: | $(BIN)/python
 	@for pin in $(VENDORS); do test -e .wheels/$$pin || { \
@@ -54,4 +61,14 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/.installed-docs: $(VENV)/.installed
 	@$(INSTALL) --editable ".[docs]"
+	@touch $@
+
+# vLLM's environment sees attnreg's, so torch is installed once, and the other tests see no vLLM.
+$(VLLM_VENV)/.installed: tests/vllm/requirements.txt | $(VENV)/.installed
+	@echo "Installing $(VLLM) in $(VLLM_VENV)" >&2
+	@$(BIN)/python -m venv --clear --without-pip $(VLLM_VENV)
+	@echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$($(VLLM_VENV)/bin/python $(SITE_PACKAGES))/attnreg-environment.pth"
+	@$(VLLM_INSTALL) --requirement $<
+	@$(VLLM_INSTALL) --no-deps $(VLLM)
 	@touch $@

@@ -11,7 +11,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     env:
       # The runner has no GPU, and too little disk for torch's CUDA build.
       TORCH: torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu

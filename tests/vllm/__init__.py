@@ -1,0 +1,2 @@
+def platform():
+    return "tests.vllm.cpu_platform.CpuPlatform"
