@@ -31,6 +31,9 @@ CASES = {
     "first-token": ("Llama-1B prefill of 1,000 tokens", 2.0),
     "generate-64": ("Llama-1B, 128 tokens for 64 prompts", 12),
     "hybrid-8": ("Nemotron-9B, 128 tokens for 8 prompts", 1.5),
+    "vllm-64": ("Qwen3-8B in vLLM, 128 tokens for 64 prompts", 0.98),
+    "vllm-skewed": ("Qwen3-8B in vLLM, decode, 1 of 32k and 63 of 512", 1.0),
+    "vllm-shared": ("Qwen3-8B in vLLM, decode, 64 that share 8k", 1.3),
 }
 
 

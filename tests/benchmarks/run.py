@@ -13,9 +13,9 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # it is run as a script, from anywhere
 
-from tests.benchmarks import host, kernels, models, shapes
+from tests.benchmarks import host, kernels, models, serving, shapes
 
-TOPICS = {"step": host.CASES, "kernel": kernels.CASES, "model": models.CASES}
+TOPICS = {"step": host.CASES, "kernel": kernels.CASES, "model": models.CASES, "vllm": serving.CASES}
 CASES = {name: case for cases in TOPICS.values() for name, case in cases.items()}
 FIGURES = {
     "shapes": shapes.other_shapes,
