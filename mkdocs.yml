@@ -9,6 +9,7 @@ theme:
 
 nav:
   - index.md
+  - vllm.md
   - Engines:
       - Graph modes: graph-modes.md
       - Using attnreg in a runner: runner.md

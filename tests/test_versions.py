@@ -38,7 +38,8 @@ def test_the_manual_the_requirements_and_the_makefile_have_the_same_ends(distrib
     assert f"| `{distribution}` | {oldest} | {newest} |" in (ROOT / "docs/index.md").read_text()
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     required = str([project["dependencies"], project["optional-dependencies"]])
-    assert re.findall(rf"\b{distribution}>=([\d.]+)", required) == [oldest]
+    bounds = re.findall(rf"\b{distribution}>=([\d.]+)", required)
+    assert bounds == ([] if distribution == "vllm" else [oldest])
     pins = re.findall(rf"\b{distribution}==([\d.]+)", (ROOT / "Makefile").read_text())
     assert {oldest} <= {pin.removesuffix(".0") for pin in pins} <= {oldest, newest}
 
