@@ -1,5 +1,6 @@
 """These tests need vLLM, and change the process for it. `make test-vllm` runs them apart."""
 
+import gc
 import os
 
 import pytest
@@ -34,6 +35,8 @@ def installed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         install_plugins(patch, tmp_path_factory.mktemp("site"), ENTRY_POINTS)
         patch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("cache")))
+        # vLLM collects several times as it starts and stops, which takes longer than a tiny model.
+        patch.setattr(gc, "collect", lambda generation=2: 0)
         yield
 
 
