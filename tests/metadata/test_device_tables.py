@@ -57,6 +57,15 @@ def test_on_the_cpu_a_fault_raises_before_anything_is_written(derivation, table,
     engine.step({"a": 1})
 
 
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_no_backend_is_given_a_scratch_page_for_a_request(backend):
+    engine = Engine([FULL], backend=backend, mode="NONE")
+    for page in (engine.num_pages, engine.num_pages + engine.plan.scratch_pages - 1):
+        batch = Batch([1, 1], [5, 6], torch.tensor([[0, page], [1, 2]]))
+        with pytest.raises(StepError, match=r"request 0 in group 0, column 1 .* out of range"):
+            engine.runner.run(batch, x=torch.ones(2, WIDTH))
+
+
 @pytest.mark.parametrize(
     ("table", "rows", "message"),
     [

@@ -1,5 +1,7 @@
 """A backend is given what it asks for, and the plan says what that takes."""
 
+import math
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -77,3 +79,16 @@ def test_llama_8b_at_full_length_needs_under_32_mib(backend):
     spec = AttentionSpec(num_heads=32, num_kv_heads=8, head_dim=128)
     config = Config(device="h100", backend=backend, max_seqs=256, max_seq_len=131_072)
     assert 8 * 2**20 < attnreg.resolve([spec] * 32, config).metadata_bytes < 32 * 2**20
+
+
+def test_only_memory_limits_a_page_tables_size_and_the_refusal_gives_it():
+    class NoRoom(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.zeros.default and math.prod(args[0]) > 2**24:
+                raise torch.OutOfMemoryError("no room")
+            return function(*args, **kwargs or {})
+
+    plan = plan_for([FULL], max_seqs=4096, max_seq_len=2**20, page_size=16, mode="NONE")
+    cache = attnreg.Cache.allocate(plan, 8)
+    with NoRoom(), pytest.raises(attnreg.ConfigError, match=r"1\.0 GiB of metadata; lower"):
+        attnreg.Runtime(plan, cache)

@@ -96,6 +96,29 @@ def test_running_out_of_memory_names_the_graph_and_closes_everything():
     assert Engine().step({"a": 2}).mode == "PIECEWISE"
 
 
+def test_a_failed_start_closes_what_it_had_built():
+    built, closed = [], []
+
+    class Backend(ReferenceBackend):
+        def close(self):
+            closed.append(self)
+
+    class Driver(attnreg.RecordedDriver):
+        def close(self):
+            closed.append(self)
+
+    def build(context):
+        if built:
+            raise RuntimeError("no memory for a second workspace")
+        built.append(Backend(context))
+        return built[0]
+
+    registry, driver = registry_of(make_plugin("once", build=build)), Driver()
+    with pytest.raises(attnreg.PluginError, match="second workspace"):
+        Engine([FULL, replace(FULL, scale=0.5)], registry=registry, runner={"driver": driver})
+    assert closed == [built[0], driver]
+
+
 def test_close_releases_the_backends_while_steps_are_still_held():
     built = []
 

@@ -3,12 +3,13 @@
 import json
 
 import pytest
+import torch
 
 import attnreg
 from attnreg import GraphSupport, Need, Plan, PlanError, Refusal, Support
 from attnreg_backends.reference import ReferenceBackend
 from tests.support.plugins import make_plugin, registry_of
-from tests.support.toy import FULL, WIDTH, Engine, plan_for
+from tests.support.toy import FULL, WIDTH, Engine, Toy, plan_for
 
 THEN = Support(GraphSupport.UNIFORM_BATCH, workspace_bytes=8, padding="EMPTY")
 
@@ -59,3 +60,31 @@ def test_fields_that_were_added_since_take_their_defaults():
     del group["reports"]["reference"]["needs"], group["reports"]["reference"]["metadata_bytes"]
     (read,) = Plan.from_json(json.dumps(record)).groups
     assert (read.spec, read.served_by.decode.support.needs) == (FULL, tuple(Need))
+
+
+def places_in(record):
+    """Every container in a JSON record, with each of its keys."""
+    if isinstance(record, dict | list):
+        for key in list(record) if isinstance(record, dict) else range(len(record)):
+            yield record, key
+            yield from places_in(record[key])
+
+
+@pytest.mark.parametrize("new", [None, "x", 1.5, []], ids=repr)
+def test_with_a_field_of_another_type_it_is_refused_or_it_prints_saves_and_starts(new):
+    registry, model = attnreg.Registry.discover(), Toy([FULL])
+    inputs = {"x": attnreg.TokenInput(torch.float32, (WIDTH,))}
+    record, crashes = json.loads(plan_for([FULL], mode="NONE").to_json()), []
+    for holder, key in places_in(record):
+        old, holder[key] = holder[key], new
+        try:
+            plan = Plan.from_json(json.dumps(record))
+            str(plan), plan.to_json()
+            cache = attnreg.Cache.allocate(plan, 4)
+            attnreg.Runner(plan, model, cache, inputs=inputs, registry=registry).close()
+        except attnreg.AttnregError:
+            pass
+        except Exception as error:
+            crashes.append(f"{key}: {error!r}")
+        holder[key] = old
+    assert not crashes
