@@ -78,6 +78,10 @@ class Outputs:
             self._driver.record(moved)
             moved.synchronize()
 
+    def forget(self) -> None:
+        """No result is in use, so the next step may come from any thread at no cost."""
+        self._thread = self._lent = None
+
     def lend(self, rows: Any) -> Any:
         """A step's result. Once a second thread has run a step, each gets memory of its own."""
         if self._has_threads:

@@ -37,6 +37,7 @@ def verify(model: Model, cache: Cache, samples: Mapping[str, Any], tolerance: fl
         keys = [GraphKey(GraphMode.NONE, tokens, False, v) for v in (None, *config.variants)]
     for key in keys:
         probe.compare(key)
+    model.outputs.forget()
 
 
 class Probe:

@@ -38,6 +38,16 @@ def test_a_result_outlasts_another_threads_step():
     engine.expect(out, histories)
 
 
+def test_a_runner_that_was_verified_on_another_thread_makes_no_copies():
+    engine = Engine([FULL], decode_sizes=[1], mixed_sizes=[4])
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(engine.runner.verify).result()
+    first, second = (
+        engine.runner.run(Batch([3], [0], [[0]]), x=torch.ones(3, WIDTH)) for _ in range(2)
+    )
+    assert first.data_ptr() == second.data_ptr()
+
+
 def test_a_step_waits_for_the_one_in_progress():
     others = []
 
