@@ -46,6 +46,13 @@ class KVCache:
             if not isinstance(scale := getattr(self, name), torch.Tensor):
                 check_positive(name, scale)
 
+    def __eq__(self, other: object) -> bool:
+        """A tensor equals only itself: another, of equal values, is other memory to a graph."""
+        return isinstance(other, KVCache) and all(
+            a is b or (not (torch.is_tensor(a) or torch.is_tensor(b)) and a == b)
+            for a, b in zip(vars(self).values(), vars(other).values(), strict=False)
+        )
+
 
 @dataclass(frozen=True)
 class Cache:

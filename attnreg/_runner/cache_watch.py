@@ -43,7 +43,10 @@ class CacheWatch:
 
     def _remember_entries(self) -> None:
         self._kv = dict(self._cache.kv)
-        self._state = {layer: each[:] for layer, each in self._cache.state.items()}
+        self._state = {
+            layer: each if isinstance(each, torch.Tensor) else each[:]
+            for layer, each in self._cache.state.items()
+        }
 
     def _current_memory(self) -> dict[str, object]:
         return {
@@ -55,6 +58,6 @@ class CacheWatch:
         for group in self._groups:
             name = "state" if group.spec.kind == "state" else "kv"
             for layer in group.layers:
-                entry = getattr(self._cache, name).get(layer, ())
-                parts = vars(entry).values() if isinstance(entry, KVCache) else entry or ()
-                yield f"cache.{name}[{layer}]", parts
+                entry = getattr(self._cache, name).get(layer)
+                parts = vars(entry).values() if isinstance(entry, KVCache) else entry
+                yield f"cache.{name}[{layer}]", () if parts is None else parts

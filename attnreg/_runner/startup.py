@@ -46,8 +46,7 @@ def start(
                     raise kind(f"cannot capture {key}: {describe(error)}") from error
         if model.graphs or model.compiled:
             with together(ranks):
-                for weight in _find_weights(model):
-                    runtime._tensors.add_weight(weight)
+                _watch_weights(model)
     stats.capture_seconds = time.perf_counter() - started - stats.compile_seconds
     stats.graph_pool_bytes = runtime.driver.pool_bytes()
     stats.buffer_bytes = model.inputs.nbytes + model.outputs.nbytes
@@ -82,8 +81,8 @@ def _compile(
     model.compiled.compile(model.dummy_step, graphs, model.inputs.by_request)
 
 
-def _find_weights(model: Model) -> list[torch.Tensor]:
-    """What the graphs read, as seen at the largest size and the smallest."""
+def _watch_weights(model: Model) -> None:
+    """Watch what the graphs read, as seen at the largest size and the smallest."""
     runtime, config = model.runtime, model.runtime.plan.config
     keys = runtime.keys or [GraphKey(GraphMode.NONE, config.query_len, False, None)]
     mixers = {
@@ -96,7 +95,9 @@ def _find_weights(model: Model) -> list[torch.Tensor]:
         step = runtime.prepare_capture(key._replace(variant=variant))
         model.inputs.clear(step)
         survey.run(model.forward, model.arguments(step), step.padded_requests)
-    return survey.weights
+    for weight in survey.weights:
+        runtime._tensors.add_weight(weight)
+    runtime._tensors.add_modules(survey.modules.values())
 
 
 def _capture(model: Model, key: GraphKey, stats: Stats) -> Captured:

@@ -3,9 +3,11 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
@@ -15,12 +17,18 @@ from attnreg._contract.driver import Driver
 from attnreg._forward.context import NoCache, set_forward_context
 from attnreg._graphs.capture import Capture, outside_capture
 
+# A graph holds no address of a tensor that is asked only these.
+_DESCRIPTIONS = [getattr(torch.Tensor, name).__get__ for name in ("dtype", "device")]
+
 
 class Survey(TorchFunctionMode):
     """Notes each tensor that eager passes read and did not make. It keeps none alive.
 
     Args:
         mixers: Those that run inside graphs, each with a state for one request.
+
+    Attributes:
+        modules: By id, those that the model's code had at hand when it read a weight.
     """
 
     def __init__(
@@ -30,6 +38,7 @@ class Survey(TorchFunctionMode):
         self._driver, self._mixers = driver, mixers
         self._is_weight = WeakIdKeyDictionary()
         self._is_in_graph = True
+        self.modules: dict[int, nn.Module] = {}
         self.note([state for _, state in mixers.values()], is_weight=False)
 
     @property
@@ -45,8 +54,18 @@ class Survey(TorchFunctionMode):
 
     def note(self, values: object, is_weight: bool) -> None:
         for value in tree_leaves(values):
-            if isinstance(value, torch.Tensor):
-                self._is_weight.setdefault(value, is_weight)
+            if isinstance(value, torch.Tensor) and value not in self._is_weight:
+                self._is_weight[value] = is_weight
+                if is_weight:
+                    self._note_modules()
+
+    def _note_modules(self) -> None:
+        """Read them off the stack: a global hook would miss `forward`, and reach other threads."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame.f_code is not Survey.run.__code__:
+            found = (each for each in frame.f_locals.values() if issubclass(type(each), nn.Module))
+            self.modules.update((id(module), module) for module in found)
+            frame = frame.f_back
 
     @contextlib.contextmanager
     def between_graphs(self) -> Iterator[None]:
@@ -59,7 +78,7 @@ class Survey(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if self._is_in_graph:
+        if self._is_in_graph and func not in _DESCRIPTIONS:
             self.note((args, kwargs), is_weight=True)
         result = func(*args, **kwargs or {})
         if self._is_in_graph:

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +26,18 @@ class _Watched(NamedTuple):
     description: str
 
 
+class _Place(NamedTuple):
+    """Where a module keeps a weight, or a submodule with weights."""
+
+    members: Mapping[str, object]
+    name: str
+    identity: int
+    owner: nn.Module | None
+
+
+_NOWHERE = _Place({}, "", id(None), None)
+
+
 class TensorWatch:
     """Watches a cache's tensors and a model's weights."""
 
@@ -35,6 +47,9 @@ class TensorWatch:
         self._storages: list[object] = []
         self._replaced: list[tuple[weakref.ref[nn.Module], str, object]] = []
         self._turns: Iterator[_Watched] = iter(())
+        self._owners: set[int] = set()
+        self._places: list[_Place] = []
+        self._next_place = itertools.repeat(_NOWHERE).__next__
         _listeners.add(self)
 
     def add(self, tensor: torch.Tensor, description: str, *, hold: bool) -> None:
@@ -42,19 +57,37 @@ class TensorWatch:
         get = (lambda: tensor) if hold else weakref.ref(tensor, self._suspect)
         self._watched.setdefault(id(tensor), _Watched(get, memory_of(tensor), description))
         self._turns = itertools.cycle(self._watched.values())
-        if tensor.layout is torch.strided:
+        if _is_dense(tensor):
             self._storages.append(weakref.ref(tensor.untyped_storage(), self._suspect))
 
     def add_weight(self, tensor: torch.Tensor) -> None:
         # `torch.utils.swap_tensors` refuses a parameter that has a weak reference.
-        description = f"a {tensor.dtype} weight of shape {tuple(tensor.shape)}"
+        shape = "nested" if tensor.is_nested else tuple(tensor.shape)
+        description = f"a {tensor.dtype} weight of shape {shape}"
         self.add(tensor, description, hold=isinstance(tensor, nn.Parameter))
 
+    def add_modules(self, modules: Iterable[nn.Module]) -> None:
+        """Note where these, and those inside them, keep the weights that have been added."""
+        found = {id(each): each for module in modules for each in module.modules()}
+        self._places = [
+            _Place(members, name, id(member), module)
+            for module in found.values()
+            if not isinstance(module, torch.jit.ScriptModule)
+            for members in _members(module)
+            for name, member in members.items()
+            if member is not None and self._has_weights(member)
+        ]
+        self._owners = {id(place.owner) for place in self._places}
+        # What is done to a whole model, such as `to_empty`, shows in any one tensor's place.
+        of_tensors = [place for place in self._places if place.identity in self._watched]
+        self._next_place = itertools.cycle(of_tensors or [_NOWHERE]).__next__
+
     def check(self, *_: object) -> None:
-        """Raise if a change has been announced. Now and then, one tensor is also looked at."""
+        """Raise if a change was announced. It also looks at one place, and at times one tensor."""
         self._checks += 1
+        members, name, identity, _owner = self._next_place()
         one = None if self._checks % _CHECKS_A_LOOK else next(self._turns, None)
-        if self._is_suspect or (one and _has_moved(one)):
+        if self._is_suspect or id(members.get(name)) != identity or (one and _has_moved(one)):
             self.check_all()
 
     def check_all(self) -> None:
@@ -69,33 +102,54 @@ class TensorWatch:
     def close(self) -> None:
         _listeners.discard(self)
         self._watched, self._storages, self._replaced, self._turns = {}, [], [], iter(())
+        self.add_modules(())
 
     def _find_change(self) -> str | None:
         for owner, name, old in list(self._replaced):
             if (module := owner()) is not None and getattr(module, name, None) is not old:
                 return f"{type(module).__name__}.{name} has been replaced"
         self._replaced.clear()
+        for members, name, identity, holder in self._places:
+            if id(members.get(name)) != identity:
+                return f"{type(holder).__name__}.{name} has been replaced"
         moved = next(filter(_has_moved, self._watched.values()), None)
         return moved and f"{moved.description} has been replaced or given other memory"
 
     def _suspect(self, *_: object) -> None:
         self._is_suspect = True
 
+    def _has_weights(self, member: torch.Tensor | nn.Module) -> bool:
+        if not isinstance(member, nn.Module):
+            return id(member) in self._watched
+        inside = itertools.chain(member.parameters(), member.buffers())
+        return any(id(tensor) in self._watched for tensor in inside)
+
     def note_new_memory(self, tensor: torch.Tensor) -> None:
         self._is_suspect |= id(tensor) in self._watched
 
+    def note_addition(self, module: nn.Module) -> None:
+        """torch announces no deletion, but one is mostly followed by a new member."""
+        self._is_suspect |= id(module) in self._owners
+
     def note_replacement(self, module: nn.Module, name: str, old: torch.Tensor | nn.Module) -> None:
-        inside = [*old.parameters(), *old.buffers()] if isinstance(old, nn.Module) else [old]
-        if any(id(tensor) in self._watched for tensor in inside):
+        if self._has_weights(old):
             self._replaced.append((weakref.ref(module), name, old))
             self._is_suspect = True
 
 
 def memory_of(tensor: torch.Tensor) -> object:
     """What a graph freezes of a tensor."""
-    if tensor.layout is not torch.strided:
-        return tensor.dtype, tensor.shape
+    if not _is_dense(tensor):
+        return tensor.dtype, tensor.is_nested or tensor.shape
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _members(module: nn.Module) -> tuple[Mapping[str, Any], ...]:
+    return module._parameters, module._buffers, module._modules
 
 
 def _has_moved(one: _Watched) -> bool:
@@ -141,10 +195,13 @@ class _Listeners:
     def _registered(self, module: nn.Module, name: str, new: object) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        for members in (module._parameters, module._buffers, module._modules):
-            if (old := members.get(name)) is not None and old is not new:
-                for watch in self._alive():
-                    watch.note_replacement(module, name, old)
+        # A scripted module's members are no dicts, and have no `get`.
+        old = next((members[name] for members in _members(module) if name in members), None)
+        for watch in self._alive():
+            if old is None:
+                watch.note_addition(module)
+            elif old is not new:
+                watch.note_replacement(module, name, old)
 
     def _alive(self) -> list[TensorWatch]:
         return [watch for each in self._watches if (watch := each())]

@@ -3,10 +3,12 @@
 import copy
 import dataclasses
 import sys
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import attnreg
 from attnreg import Batch, Cache, StepError, VerificationError
@@ -64,6 +66,27 @@ def parametrize(head):
     nn.utils.parametrize.register_parametrization(head.layers[-1], "bias", nn.Softplus())
 
 
+def delete_and_assign(head):
+    del head.uncalled.weight
+    head.uncalled.weight = nn.Parameter(torch.eye(WIDTH))
+
+
+def clear_and_assign(head):
+    head.layers[-1].bias = None
+    head.layers[-1].bias = nn.Parameter(noise(head.shift))
+
+
+def pop_and_append(head):
+    head.layers.pop(-1)
+    head.layers.append(nn.Linear(WIDTH, WIDTH))
+
+
+def through_meta(head):
+    values = head.state_dict()
+    head.to("meta").to_empty(device="cpu")
+    head.load_state_dict({name: -value for name, value in values.items()})
+
+
 SEEN_BY_A_STEP = {
     "data": lambda head: setattr(head.layers[-1].bias, "data", noise(head.shift)),
     "a buffer's data": lambda head: setattr(head.shift, "data", noise(head.shift)),
@@ -75,9 +98,15 @@ SEEN_BY_A_STEP = {
     "state dict": lambda head: head.load_state_dict(Head().state_dict(), assign=True),
     "there and back": lambda head: head.half().float(),
     "swap": swap,
+    "deleted first": delete_and_assign,
+    "cleared first": clear_and_assign,
+    "popped first": pop_and_append,
+    "parametrization": parametrize,
+    "pruning": lambda head: prune.l1_unstructured(head.layers[-1], "bias", 0.5),
+    "through meta": through_meta,
 }
 SEEN_BY_VERIFY = {
-    "parametrization": parametrize,
+    "_parameters": lambda head: head.uncalled._parameters.update(weight=torch.eye(WIDTH)),
     "set_": lambda head: head.uncalled.weight.requires_grad_(False).set_(torch.eye(WIDTH)),
     "number": lambda head: setattr(head, "gain", 2.0),
     "hook": lambda head: head.layers.register_forward_hook(lambda *call: call[2] + 1),
@@ -109,11 +138,50 @@ def test_verify_finds_what_a_step_cannot(name):
     engine.runner.verify()
 
 
-def test_steps_come_upon_new_memory_that_nothing_announced():
+@pytest.mark.parametrize("name", ["set_", "_parameters", "no bias"])
+def test_steps_come_upon_what_nothing_announced(name):
     engine = start(head := Head())
-    SEEN_BY_VERIFY["set_"](head)
-    with pytest.raises(StepError, match="other memory"):
+    SEEN_BY_VERIFY[name](head)
+    with pytest.raises(StepError, match="has been replaced"):
         [run(engine) for _ in range(400)]
+
+
+def test_a_module_is_watched_though_only_its_method_is_called():
+    head = Head()
+    engine, kept = start(head.forward), head.shift
+    del head.shift
+    head.register_buffer("shift", -kept)
+    with pytest.raises(StepError, match=r"Head\.shift has been replaced"):
+        run(engine)
+
+
+def test_a_part_that_no_graph_reads_can_be_freed():
+    engine = start(head := Head())
+    unused = weakref.ref(head.unused.weight)
+    del head.unused
+    assert unused() is None
+    expect(engine, head)
+
+
+def test_a_tensor_that_gives_only_its_dtype_is_no_weight():
+    held = {"like": nn.UninitializedParameter()}
+
+    def head(x):
+        return x.to(held["like"].device, held["like"].dtype)
+
+    engine = start(head)
+    held["like"].materialize(3)
+    expect(engine, head)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_weight_may_be_a_nested_tensor():
+    nested = torch.nested.nested_tensor([torch.ones(WIDTH), torch.ones(3)])
+
+    def head(x):
+        return x + nested.unbind()[0]
+
+    expect(start(head), head)
 
 
 def test_harmless_changes_pass():
@@ -222,3 +290,23 @@ def test_a_scale_tensor_with_new_memory_is_refused():
     scale.data = torch.full((), 2.0)
     with pytest.raises(StepError, match=r"cache\.kv\[0\]"):
         run(engine)
+
+
+@pytest.mark.parametrize("old", [1.0, torch.ones(())], ids=["number", "tensor"])
+def test_another_scale_tensor_is_refused_even_while_its_value_is_the_same(old):
+    options = {"kv_dtype": "float8_e4m3fn", "mode": "NONE"}
+    cache = Cache.allocate(plan_for([FULL], **options), 4)
+    cache.kv[0] = dataclasses.replace(cache.kv[0], key_scale=old)
+    engine = Engine([FULL], runner={"cache": cache}, **options)
+    cache.kv[0] = dataclasses.replace(cache.kv[0], key_scale=torch.ones(()))
+    with pytest.raises(StepError, match=r"cache\.kv\[0\]"):
+        run(engine)
+
+
+def test_a_layers_state_may_be_one_stacked_tensor():
+    stacked = torch.stack(Cache.allocate(plan_for([STATE]), 1).state[0])
+    engine = Engine([STATE], mode="NONE", runner={"cache": Cache(state={0: stacked})})
+    engine.step({"a": 2})
+    engine.cache.state[0] = stacked.clone()
+    with pytest.raises(StepError, match=r"cache\.state\[0\]"):
+        engine.step({"a": 1})
