@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from attnreg import Batch, StepError
-from tests.support.toy import FULL, STATE, WIDTH, Engine
+from attnreg import Batch, Cache, StepError
+from tests.support.toy import FULL, STATE, WIDTH, Engine, plan_for
 
 
 @pytest.mark.parametrize("drafts", [0, 2])
@@ -29,3 +29,33 @@ def test_an_engine_may_restore_the_state_itself():
     engine.runner.run(Batch([5], [0], state_slots=[slot]), x=torch.ones(5, WIDTH))
     state[slot] = accepted
     engine.step({"a": 3})
+
+
+def feed(engine, *steps):
+    """Each step is a number of computed tokens and one of new ones, for one slot."""
+    for computed, new in steps:
+        engine.runner.run(Batch([new], [computed], state_slots=[0]), x=torch.ones(new, WIDTH))
+
+
+@pytest.mark.parametrize("step", [(4, 1), (5, 1), (6, 2)])
+def test_drafts_that_came_one_a_step_are_refused_too(step):
+    engine = Engine([STATE], mode="NONE")
+    feed(engine, (0, 4), (4, 1), (5, 1), (6, 1))
+    with pytest.raises(StepError, match=r"taken in 7 .* rejected drafts"):
+        feed(engine, step)
+
+
+def test_a_loop_that_times_steps_may_repeat_them_and_jump_between_contexts():
+    engine = Engine([STATE], mode="NONE")
+    feed(engine, (0, 4), (4, 3), (4, 3), (50, 1), (9, 1), (50, 1), (50, 1), (0, 2), (2, 1))
+    assert engine.runner.stats.steps["NONE"] == 9
+
+
+def test_the_refusal_says_when_a_restored_state_cannot_be_seen():
+    with torch.inference_mode():
+        state = Cache.allocate(plan_for([STATE]), 1).state[0][0].clone()
+        engine = Engine([STATE], mode="NONE", runner={"cache": Cache(state={0: (state,)})})
+        feed(engine, (0, 4))
+        state[0] = 0
+        with pytest.raises(StepError, match=r"allocated outside torch\.inference_mode"):
+            feed(engine, (2, 1))
