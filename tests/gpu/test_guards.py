@@ -27,7 +27,7 @@ def test_host_inputs_and_tables_of_growing_size_with_the_host_far_ahead():
         engine.expect(out, [(x[:50], 50)])
 
 
-@pytest.mark.parametrize("name", ["data", "module", "plain tensor", "set_"])
+@pytest.mark.parametrize("name", ["data", "module", "plain tensor", "deleted first", "set_"])
 def test_a_replaced_weight_is_refused(name):
     with torch.device("cuda"):
         head = test_replaced.Head()
