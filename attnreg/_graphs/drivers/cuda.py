@@ -40,6 +40,13 @@ class CudaDriver(StreamDriver):
     def event(self) -> Event:
         return torch.Event(self.device)
 
+    def host_buffer(self, size: int) -> torch.Tensor:
+        # Kernels use it unknown to torch. After one copy, torch holds it back when it is freed,
+        # until the stream has caught up.
+        buffer = super().host_buffer(size)
+        buffer[:1].to(self.device, non_blocking=True)
+        return buffer
+
     def _new_pool(self) -> Any:
         warn_if_untested("torch", torch.__version__, "the CUDA graph driver")
         index, pool = self.device.index, torch.cuda.graph_pool_handle()
