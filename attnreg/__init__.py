@@ -25,9 +25,11 @@ from attnreg._resolver.plan import NoBackendError, Plan
 from attnreg._resolver.resolve import resolve
 from attnreg._specs.config import Config
 from attnreg._specs.device import Device
-from attnreg._specs.layers import AttentionSpec, Latent, Layer, Spec, StateSpec, StateTensor
+from attnreg._specs.layers import AttentionSpec, Latent, Layer, Spec, StateSpec
 from attnreg._specs.modes import GraphMode, GraphSupport, resolve_mode
+from attnreg._specs.recurrences import CausalConv, GatedDelta, Mamba1, Mamba2, Recurrence
 from attnreg._specs.report import BackendInfo, CacheLayout, Need, Padding, Refusal, Support
+from attnreg._specs.state_tensor import StateTensor
 from attnreg._versions import TESTED_VERSIONS, warn_if_untested
 
 if TYPE_CHECKING:
@@ -40,17 +42,21 @@ if TYPE_CHECKING:
         BackendContext,
         Batch,
         Cache,
+        ConvCall,
         Driver,
+        GatedDeltaCall,
         GraphKey,
         GroupRuntime,
         HostLengths,
         KVCache,
+        MambaCall,
         Mixer,
         PaddedBatch,
         Partition,
         Piece,
         PreparedStep,
         RecordedDriver,
+        RecurrenceCall,
         RequestInput,
         Runner,
         Runtime,
@@ -62,8 +68,12 @@ if TYPE_CHECKING:
         StreamDriver,
         TokenInput,
         attention,
+        causal_conv,
         eagerly,
+        gated_delta,
         last_tokens,
+        mamba1,
+        mamba2,
         opaque,
         partition,
         per_request,
@@ -100,11 +110,15 @@ __all__ = [
     "Cache",
     "CacheLayout",
     "CaptureError",
+    "CausalConv",
     "Config",
     "ConfigError",
+    "ConvCall",
     "Device",
     "Downgrade",
     "Driver",
+    "GatedDelta",
+    "GatedDeltaCall",
     "GraphKey",
     "GraphMode",
     "GraphSupport",
@@ -115,6 +129,9 @@ __all__ = [
     "KVCache",
     "Latent",
     "Layer",
+    "Mamba1",
+    "Mamba2",
+    "MambaCall",
     "Mixer",
     "ModelError",
     "Need",
@@ -128,6 +145,8 @@ __all__ = [
     "PluginError",
     "PreparedStep",
     "RecordedDriver",
+    "Recurrence",
+    "RecurrenceCall",
     "Refusal",
     "Registry",
     "RequestInput",
@@ -147,9 +166,13 @@ __all__ = [
     "TokenInput",
     "VerificationError",
     "attention",
+    "causal_conv",
     "eagerly",
+    "gated_delta",
     "hookimpl",
     "last_tokens",
+    "mamba1",
+    "mamba2",
     "opaque",
     "partition",
     "per_request",

@@ -9,14 +9,15 @@ from typing import Any, TypeAlias
 import torch
 
 from attnreg._contract.backend import AttentionCall, Mixer, StateCall
-from attnreg._contract.cache import Cache
+from attnreg._contract.cache import Cache, torch_dtype
 from attnreg._errors import StepError
 from attnreg._forward.group_backend import GroupBackend
+from attnreg._forward.recurrence_calls import bind_calls
 from attnreg._resolver.plan import Plan
 from attnreg._specs.layers import StateSpec
 
 Layers: TypeAlias = Mapping[tuple[str, int], tuple[GroupBackend, Any]]
-"""By `"attention"` or `"state"` and index: a layer's backend, and the memory that it is given."""
+"""By `"attention"`, `"state"` or a recurrence's name, and index: a backend and its memory."""
 
 
 def bind_layers(
@@ -25,7 +26,11 @@ def bind_layers(
     layers: dict[tuple[str, int], tuple[GroupBackend, Any]] = {}
     for group, backend in zip(plan.groups, backends, strict=True):
         for layer in group.layers:
-            if isinstance(group.spec, StateSpec):
+            if isinstance(group.spec, StateSpec) and group.spec.recurrence:
+                dtype = torch_dtype(plan.config.dtype)
+                calls = bind_calls(group.spec.recurrence, cache.state[layer], dtype)
+                layers |= {(name, layer): (backend, call) for name, call in calls.items()}
+            elif isinstance(group.spec, StateSpec):
                 layers["state", layer] = backend, (tuple(cache.state[layer]), mixers[layer])
             else:
                 layers["attention", layer] = backend, backend.view(cache.kv[layer])
@@ -66,6 +71,10 @@ class ForwardContext:
         backend, (state, mixer) = self._claim("state", layer)
         backend.mix(f"layer {layer}", StateCall(hidden, out, state, mixer), self.tokens)
 
+    def recur(self, layer: int, name: str, arguments: dict[str, Any], out: torch.Tensor) -> None:
+        backend, bound = self._claim(name, layer)
+        backend.run(bound(layer, arguments, out, self.tokens, backend.step.shape.tokens))
+
     def last_rows(self, x: torch.Tensor) -> torch.Tensor:
         if x.shape[:1] != (self.tokens,):
             raise StepError(
@@ -104,6 +113,9 @@ class NoCache:
         pass
 
     def mix(self, *args: object) -> None:
+        pass
+
+    def recur(self, *args: object) -> None:
         pass
 
     def last_rows(self, x: torch.Tensor) -> torch.Tensor:

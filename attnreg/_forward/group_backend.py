@@ -17,6 +17,7 @@ from attnreg._contract.backend import (
 )
 from attnreg._contract.cache import KVCache, torch_dtype
 from attnreg._contract.driver import Driver
+from attnreg._contract.recurrences import RecurrenceCall
 from attnreg._contract.step import Step
 from attnreg._errors import AttnregError, ConfigError, PluginError, StepError, describe
 from attnreg._registry.plugin import Plugin
@@ -130,10 +131,7 @@ class GroupBackend:
             call = AttentionCall(query[:rows], key[:rows], value[:rows], out[:rows], cache, sinks)
         if store:
             store_kv(spec, self.step.slot_mapping, call)
-        if torch.is_autocast_enabled(self._device_type):  # a backend chooses its own precision
-            with torch.autocast(self._device_type, enabled=False):
-                return self._forward(call)
-        return self._forward(call)
+        self.run(call)
 
     def mix(self, layer: str, call: StateCall, tokens: int) -> None:
         """Run a state layer, likewise."""
@@ -145,7 +143,14 @@ class GroupBackend:
     def close(self) -> None:
         self._guard(self._backend.close)
 
-    def _forward(self, call: AttentionCall | StateCall) -> None:
+    def run(self, call: AttentionCall | RecurrenceCall) -> None:
+        """Run a call that has been checked, and cut to the step's rows."""
+        if torch.is_autocast_enabled(self._device_type):  # a backend chooses its own precision
+            with torch.autocast(self._device_type, enabled=False):
+                return self._forward(call)
+        return self._forward(call)
+
+    def _forward(self, call: AttentionCall | StateCall | RecurrenceCall) -> None:
         self._guard(self._backend.forward, self._metadata, self.step, call)
         if self._is_padding is not None:
             call.out.view(len(call.out), -1).masked_fill_(self._is_padding[:, None], 0)

@@ -110,7 +110,7 @@ def eagerly(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R
 
 
 def without_cache(requests: int | None = None) -> AbstractContextManager[None]:
-    """A scope in which `attention` and `recurrent` return zeros and need no cache or runner.
+    """A scope in which attention and state layers return zeros and need no cache or runner.
 
     Use it to measure the model's peak memory before the cache is sized.
 
@@ -120,7 +120,8 @@ def without_cache(requests: int | None = None) -> AbstractContextManager[None]:
     return set_forward_context(NoCache(requests))
 
 
-def _layer(function: Callable[..., None], out: torch.Tensor, *args: object) -> None:
+def run_layer(function: Callable[..., None], out: torch.Tensor, *args: object) -> None:
+    """Call `function(out, *args)`, between piecewise graphs if those are being captured."""
     if capture := piecewise_capture():
         capture.layer(function, out, *args)
     else:
@@ -144,25 +145,29 @@ def _mix(out: torch.Tensor, hidden: torch.Tensor, layer: int) -> None:
 
 
 def _attention(out: torch.Tensor, *args: object) -> None:
-    _layer(_attend, out, *args)
+    run_layer(_attend, out, *args)
 
 
 def _recurrent(out: torch.Tensor, *args: object) -> None:
-    _layer(_mix, out, *args)
+    run_layer(_mix, out, *args)
 
 
 def _eagerly(handle: int, *args: Any) -> None:
     eagerly(CALLS[handle], *args)
 
 
-def _define(name: str, arguments: str, function: Callable[..., None]) -> Any:
+def define_layer_op(function: Callable[..., None], arguments: str) -> None:
     """An operator that allocates nothing: its results' buffers belong to the graph before it."""
+    name = function.__name__.removeprefix("_")
     # By default Inductor copies an argument unless it can prove that its strides are exact.
     _LIBRARY.define(f"{name}({arguments}) -> ()", tags=[torch.Tag.needs_fixed_stride_order])
     _LIBRARY.impl(name, function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"attnreg::{name}", lambda *args: None, lib=_LIBRARY)
-    return getattr(torch.ops.attnreg, name)
+    LAYER_OPS[getattr(torch.ops.attnreg, name)] = function
 
+
+LAYER_OPS: dict[Any, Callable[..., None]] = {}
+"""The operators that stand for a model's calls in a trace, each with the function behind it."""
 
 _LIBRARY = torch.library.Library("attnreg", "DEF")
 _SCHEMAS: dict[Callable[..., None], str] = {
@@ -170,5 +175,5 @@ _SCHEMAS: dict[Callable[..., None], str] = {
     _recurrent: "Tensor(a!) out, Tensor hidden, int layer",
     _eagerly: "int call, Tensor(a!)[] tensors, SymInt[] integers, Tensor(b!)[] results",
 }
-LAYER_OPS = {_define(f.__name__[1:], schema, f): f for f, schema in _SCHEMAS.items()}
-"""The operators that stand for these calls in a trace, each with the function behind it."""
+for _function, _schema in _SCHEMAS.items():
+    define_layer_op(_function, _schema)

@@ -8,7 +8,7 @@ import pluggy
 from attnreg._errors import AttnregError, PluginError, describe
 from attnreg._registry import hooks
 from attnreg._specs.config import Config
-from attnreg._specs.layers import Spec
+from attnreg._specs.layers import Spec, StateSpec
 from attnreg._specs.report import CONTRACTS, BackendInfo, Need, Refusal, Support
 from attnreg._specs.validate import suggest
 
@@ -51,9 +51,12 @@ class Plugin:
             reasons.append(f"runs on {' or '.join(info.platforms)}, not on {platform}")
         if spec.kind not in info.kinds:
             reasons.append(f"does not serve {spec.kind} layers")
+        elif isinstance(spec, StateSpec) and not (spec.recurrence or info.runs_mixers):
+            reasons.append("runs only named recurrences, not a model's own mixer")
         in_bounds = not reasons
         quantised = ("fp8_kv",) if config.fp8_kv and spec.kind != "state" else ()
-        features = (*spec.features, *quantised)
+        is_foreign = spec.kind == "state" and "state" not in info.kinds
+        features = spec.needs if is_foreign else (*spec.features, *quantised)
         reasons += [f"does not support {name}" for name in features if name not in info.features]
         if in_bounds:
             report = self._call("attnreg_report", config=config, spec=spec)

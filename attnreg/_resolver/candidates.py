@@ -6,7 +6,7 @@ from attnreg._errors import ConfigError, PluginError
 from attnreg._registry.registry import Registry
 from attnreg._resolver.groups import Choice, Offer, Rejection
 from attnreg._specs.config import EVERY_GROUP, Config
-from attnreg._specs.layers import Spec
+from attnreg._specs.layers import Spec, StateSpec
 from attnreg._specs.report import Refusal
 
 
@@ -16,11 +16,13 @@ class Candidates:
 
     Attributes:
         named: Whether the user named the backend.
+        through_mixer: The choices that would run a named recurrence as the model's own mixer.
     """
 
     named: bool
     choices: list[Choice] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
+    through_mixer: list[Choice] = field(default_factory=list)
 
 
 class Survey:
@@ -46,12 +48,25 @@ class Survey:
         names = [decode] if decode else [plugin.name for plugin in self._registry]
         found = Candidates(named=decode is not None)
         for name in names:
-            choice = self._choice(name, prefill, spec)
+            offered = self._as_taken_by((name, prefill or name), spec)
+            choice = self._choice(name, prefill, offered)
+            if offered is not spec and self._config.speculative_tokens and not (decode or prefill):
+                choice = Refusal("it would run the model's own mixer, which keeps rejected drafts")
             if isinstance(choice, Refusal):
                 found.rejected.append(Rejection(name, choice.reasons))
             else:
                 found.choices.append(choice)
+                found.through_mixer += [choice] * (offered is not spec)
         return found
+
+    def _as_taken_by(self, names: tuple[str, ...], spec: Spec) -> Spec:
+        """A state backend that does not know a recurrence can still run the model's mixer."""
+        if isinstance(spec, StateSpec) and spec.recurrence:
+            for info in (self._registry[name].info for name in names):
+                knows = {*spec.recurrence.features} <= {*info.features}
+                if "state" in info.kinds and info.runs_mixers and not knows:
+                    return spec.unnamed()
+        return spec
 
     def check_names_were_used(self) -> None:
         """Refuse a backend that was named for a group that the model does not have."""

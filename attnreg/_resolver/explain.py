@@ -15,6 +15,8 @@ def explain_group(group: Group) -> str:
             names += f" for decode, {choice.prefill.backend} for prefill"
         lines.append(f"  backend  {names}")
         lines.append(f"  support  {choice.level.name}: {choice.limit.support.reason}")
+        if isinstance(group.spec, StateSpec) and not group.spec.recurrence:
+            lines.append("  speed    slow: it names no recurrence, so the model's mixer runs it")
     else:
         lines.append("  backend  none")
     lines += [f"  not {each.backend}: {'; '.join(each.reasons)}" for each in group.rejected]
@@ -23,7 +25,7 @@ def explain_group(group: Group) -> str:
 
 def _describe(spec: Spec) -> str:
     if isinstance(spec, StateSpec):
-        parts = ["x".join(map(str, tensor.shape)) for tensor in spec.tensors]
+        parts = ["x".join(map(str, tensor.shape)) for tensor in spec.unnamed().tensors]
     else:
         parts = [f"{spec.num_heads} heads", f"{spec.num_kv_heads} KV heads"]
         parts.append(f"head size {spec.head_dim}")

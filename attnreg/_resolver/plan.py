@@ -21,6 +21,7 @@ PROBE_REQUESTS = 2
 _SAVED_AS_THEY_ARE = (
     *("warnings", "decode_sizes", "mixed_sizes", "page_size", "scratch_pages", "scratch_slots"),
     *("bytes_per_page", "bytes_per_slot", "workspace_bytes", "metadata_bytes", "num_layers"),
+    "draft_bytes_per_slot",
 )
 
 
@@ -82,6 +83,15 @@ class Plan:
         )
 
     @property
+    def draft_bytes_per_slot(self) -> int:
+        """The part of `bytes_per_slot` that is there to take back rejected drafts."""
+        return self.bytes_per_slot - sum(
+            group.spec.unnamed().bytes_per_slot(self.config.dtype) * len(group.layers)
+            for group in self.groups
+            if isinstance(group.spec, StateSpec)
+        )
+
+    @property
     def workspaces(self) -> dict[str, int]:
         """Workspace bytes by backend: the most that any of its groups asks for."""
         sizes: dict[str, int] = {}
@@ -134,6 +144,8 @@ class Plan:
         memory = [f"pages of {self.page_size} tokens, {explain_bytes(self.bytes_per_page)} each"]
         if self.bytes_per_slot:
             memory.append(f"{explain_bytes(self.bytes_per_slot)} of state a request")
+        if self.draft_bytes_per_slot:
+            memory[-1] += f", {explain_bytes(self.draft_bytes_per_slot)} of it to take back drafts"
         memory.append(f"{explain_bytes(self.workspace_bytes)} of workspace")
         memory.append(f"{explain_bytes(self.metadata_bytes)} of metadata")
         cache = f", {config.kv_dtype} cache" if config.fp8_kv else ""

@@ -14,7 +14,8 @@ from attnreg._resolver.plan import NoBackendError, Plan
 from attnreg._resolver.selection import ModeRule, explain_loss, select
 from attnreg._resolver.sizes import capture_sizes
 from attnreg._specs.config import Config
-from attnreg._specs.layers import Layer, group_layers
+from attnreg._specs.layers import Layer, Spec, StateSpec, group_layers
+from attnreg._specs.recurrences import Scan
 
 
 def resolve(
@@ -47,15 +48,23 @@ def resolve(
 
 def make_plan(layers: Sequence[Layer], config: Config, registry: Registry) -> Plan:
     """`resolve`, for callers that show the plan's downgrades and warnings themselves."""
-    survey = Survey(registry, config)
     groups = [
-        Group(index, spec.shard(config.tp), tuple(members), None, ())
+        Group(index, _as_planned(spec, config), tuple(members), None, ())
         for index, (spec, members) in enumerate(group_layers(layers).items())
     ]
+    return plan_groups(groups, len(layers), config, registry)
+
+
+def plan_groups(
+    groups: Sequence[Group], num_layers: int, config: Config, registry: Registry
+) -> Plan:
+    """The plan for groups whose specs are already one rank's share."""
+    survey = Survey(registry, config)
     candidates = [survey.candidates(group.index, group.spec) for group in groups]
     survey.check_names_were_used()
 
-    limits = ModeLimits(config, sum(len(g.layers) for g in groups) + len(config.uncapturable))
+    calls = sum(len(group.layers) * _calls(group.spec) for group in groups)
+    limits = ModeLimits(config, calls + len(config.uncapturable))
     options = [found.choices for found in candidates if found.choices]
     selection = select(options, config.page_size, limits.mode_for)
     winners = iter(selection.choices)
@@ -79,13 +88,23 @@ def make_plan(layers: Sequence[Layer], config: Config, registry: Registry) -> Pl
         config=config,
         mode=mode,
         page_size=selection.page_size,
-        num_layers=len(layers),
+        num_layers=num_layers,
         groups=tuple(groups),
         decode_sizes=sizes.decode,
         mixed_sizes=sizes.mixed,
         downgrades=downgrades,
-        warnings=(*_last_resorts(groups, candidates), *sizes.warnings, *survey.faults),
+        warnings=(*_slow_choices(groups, candidates, config), *sizes.warnings, *survey.faults),
     )
+
+
+def _as_planned(spec: Spec, config: Config) -> Spec:
+    spec = spec.shard(config.tp)
+    return spec.with_drafts(config.speculative_tokens) if isinstance(spec, StateSpec) else spec
+
+
+def _calls(spec: Spec) -> int:
+    """A layer's calls to attnreg. A scan comes after a convolution."""
+    return 2 if isinstance(spec, StateSpec) and isinstance(spec.recurrence, Scan) else 1
 
 
 def _settle(
@@ -96,11 +115,23 @@ def _settle(
         for choice in found.choices
         if choice is not winner
     ]
+    if isinstance(group.spec, StateSpec) and winner in found.through_mixer:
+        group = replace(group, spec=group.spec.unnamed())
     return replace(group, choice=winner, rejected=(*losers, *found.rejected))
 
 
-def _last_resorts(groups: Sequence[Group], candidates: Sequence[Candidates]) -> Iterator[str]:
+def _slow_choices(
+    groups: Sequence[Group], candidates: Sequence[Candidates], config: Config
+) -> Iterator[str]:
     for group, found in zip(groups, candidates, strict=True):
+        is_unnamed = isinstance(group.spec, StateSpec) and not group.spec.recurrence
+        if group.choice in found.through_mixer:
+            yield (
+                f"{group} may be slow: {group.backend} is given the model's own mixer, "
+                "in place of the recurrence that the spec names"
+            )
+        elif is_unnamed and config.device.platform == "cuda":  # elsewhere all is plain torch
+            yield f"{group} will be slow: it names no recurrence, so no kernel can run it"
         for offer in group.served_by.offers:
             if offer.support.last_resort:
                 why = "was asked for" if found.named else "is all that can serve it"

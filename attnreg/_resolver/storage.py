@@ -7,11 +7,13 @@ from attnreg._errors import ConfigError
 from attnreg._resolver.groups import Choice, Downgrade, Group, Offer, Rejection
 from attnreg._specs.config import LIMITS, Config
 from attnreg._specs.device import Device
-from attnreg._specs.layers import MAX_LAYERS, AttentionSpec, Latent, Spec, StateSpec, StateTensor
+from attnreg._specs.layers import MAX_LAYERS, AttentionSpec, Latent, Spec, StateSpec
 from attnreg._specs.modes import GraphMode
+from attnreg._specs.recurrences import RECURRENCES
 from attnreg._specs.report import Need, Support
 from attnreg._specs.saved import read_saved
-from attnreg._specs.validate import check_count, check_strings
+from attnreg._specs.state_tensor import StateTensor
+from attnreg._specs.validate import check_count, check_strings, choose
 
 SCHEMA = 1
 
@@ -54,6 +56,10 @@ def _plan_fields(record: dict[str, Any]) -> dict[str, Any]:
                 raise ConfigError(f"{name} must be multiples of {unit}, not {size}")
     groups = tuple(_group(index, group) for index, group in enumerate(record["groups"]))
     _check_groups(groups, num_layers, page_size)
+    for group in groups:
+        spec = group.spec
+        if isinstance(spec, StateSpec) and spec != spec.with_drafts(config.speculative_tokens):
+            raise ConfigError(f"{group} holds {spec.drafts} drafts, not speculative_tokens")
     return {
         "config": config,
         "mode": GraphMode.parse(record["mode"]),
@@ -85,7 +91,11 @@ def _group(index: int, record: dict[str, Any]) -> Group:
 
 def _spec(record: dict[str, Any]) -> Spec:
     if record["kind"] == "state":
-        return StateSpec(tuple(StateTensor(**each) for each in record["tensors"]), record["needs"])
+        tensors = tuple(StateTensor(**each) for each in record["tensors"])
+        sizes = dict(record.get("recurrence") or {})
+        kind = RECURRENCES[choose("recurrence", sizes.pop("name"), RECURRENCES)] if sizes else None
+        recurrence, drafts = kind(**sizes) if kind else None, record.get("drafts", 0)
+        return StateSpec(tensors, record["needs"], recurrence=recurrence, drafts=drafts)
     values = {each.name: record[each.name] for each in fields(AttentionSpec) if each.name in record}
     latent = values.get("latent")
     return AttentionSpec(**{**values, "latent": latent and Latent(**latent)})

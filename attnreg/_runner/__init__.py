@@ -11,6 +11,7 @@ from attnreg._contract.backend import (
 )
 from attnreg._contract.cache import Cache, KVCache
 from attnreg._contract.driver import Driver
+from attnreg._contract.recurrences import ConvCall, GatedDeltaCall, MambaCall, RecurrenceCall
 from attnreg._contract.step import HostLengths, Step, StepShape, StepTensors
 from attnreg._forward.ops import (
     attention,
@@ -20,6 +21,7 @@ from attnreg._forward.ops import (
     recurrent,
     without_cache,
 )
+from attnreg._forward.recurrences import causal_conv, gated_delta, mamba1, mamba2
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._graphs.drivers.recorded import RecordedDriver
 from attnreg._graphs.drivers.stream import StreamDriver
@@ -38,17 +40,21 @@ __all__ = [
     "BackendContext",
     "Batch",
     "Cache",
+    "ConvCall",
     "Driver",
+    "GatedDeltaCall",
     "GraphKey",
     "GroupRuntime",
     "HostLengths",
     "KVCache",
+    "MambaCall",
     "Mixer",
     "PaddedBatch",
     "Partition",
     "Piece",
     "PreparedStep",
     "RecordedDriver",
+    "RecurrenceCall",
     "RequestInput",
     "Runner",
     "Runtime",
@@ -60,8 +66,12 @@ __all__ = [
     "StreamDriver",
     "TokenInput",
     "attention",
+    "causal_conv",
     "eagerly",
+    "gated_delta",
     "last_tokens",
+    "mamba1",
+    "mamba2",
     "opaque",
     "partition",
     "per_request",

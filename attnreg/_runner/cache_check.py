@@ -70,10 +70,14 @@ def _check_state(
 ) -> set[int]:
     if len(state) != len(spec.tensors):
         raise ConfigError(f"{where} has {len(state)} tensors; its spec has {len(spec.tensors)}")
-    return {
+    sizes = {
         _check_tensor(where, tensor, each.shape, each.dtype or plan.config.dtype, device)
         for tensor, each in zip(state, spec.tensors, strict=True)
     }
+    if spec.recurrence and not all(tensor[:1].is_contiguous() for tensor in state):
+        strides = [tensor.stride() for tensor in state]
+        raise ConfigError(f"{where} has strides {strides}; each slot must be contiguous")
+    return sizes
 
 
 def check_kv(

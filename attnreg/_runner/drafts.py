@@ -1,29 +1,26 @@
 """Refusing a step whose state would still hold rejected drafts."""
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
-import torch
 
-from attnreg._contract.backend import Mixer
 from attnreg._errors import StepError
 from attnreg._metadata.batch import CheckedBatch, IntArray
+from attnreg._runner.state_copy import StateCopier
 
 _UNCOUNTED = ". A write is seen only if the state was allocated outside torch.inference_mode"
 
 
 class RejectedDrafts:
-    """A mixer's state has taken in every token of its last step, and cannot give any back.
+    """A state gives back only the drafts that it holds, and a mixer's holds none.
 
     An engine that has written to the state since is trusted to have put it right.
 
     Args:
-        mixers: Each with its layer's state.
+        most: The tokens that every state layer can take back.
     """
 
-    def __init__(self, mixers: Mapping[int, tuple[Mixer, Sequence[torch.Tensor]]]) -> None:
+    def __init__(self, copier: StateCopier, most: int) -> None:
         # An engine that restores states restores every layer's, so one tensor is enough to watch.
-        _, (self._state, *_) = next(iter(mixers.values()))
+        self._copier, self._state, self._most = copier, copier.tensors[0], most
         self._writes = 0
         self._last_starts, self._last_ends = np.zeros((2, len(self._state)), np.int64)
         # From which length on each slot has taken in tokens with no gap. Drafts may span steps.
@@ -31,20 +28,25 @@ class RejectedDrafts:
 
     def check(self, batch: CheckedBatch) -> None:
         slots = batch.state_slots
-        if self._count_writes() != self._writes:
-            self._last_ends[:] = 0
+        if self._count_writes() != self._writes or self._copier.may_be_in_a_graph:
+            self._last_ends[:] = 0  # any slot may now hold another request
         if slots is None or batch.on_scratch:
             return
         computed, ends = _computed_lens(batch), self._last_ends[slots]
-        is_inside = (self._run_starts[slots] < computed) & (computed < ends)
+        is_inside = (self._run_starts[slots] < computed) & (computed + self._most < ends)
         if is_inside.any():  # but a loop that times a step may repeat it
             is_inside &= (computed != self._last_starts[slots]) | (batch.seq_lens != ends)
         if is_inside.any():
             request = is_inside.argmax()
+            limit = (
+                f"It can take back at most speculative_tokens, which is {self._most}"
+                if self._most
+                else "It cannot take back rejected drafts: that needs speculative_tokens, and "
+                "layers that name their recurrence. Restore the state yourself, or do not speculate"
+            )
             raise StepError(
                 f"computed_lens[{request}] is {computed[request]}, but state slot {slots[request]} "
-                f"has taken in {ends[request]} tokens. A mixer cannot take back rejected drafts: "
-                "restore the state yourself, or run this model without speculation"
+                f"has taken in {ends[request]} tokens. {limit}"
                 + _UNCOUNTED
                 * self._state.is_inference()
             )
@@ -60,7 +62,7 @@ class RejectedDrafts:
         self._writes = self._count_writes()
 
     def _count_writes(self) -> int:
-        return 0 if self._state.is_inference() else self._state._version
+        return self._copier.copies + (0 if self._state.is_inference() else self._state._version)
 
 
 def _computed_lens(batch: CheckedBatch) -> IntArray:

@@ -62,7 +62,8 @@ class Model:
         self.compiled: CompiledModel | None = None
         self._device_type = driver.device.type
         self.autocast = self._current_autocast()
-        self._drafts = RejectedDrafts(runtime._mixers) if runtime._mixers else None
+        copier, most = runtime._copy_state, 0 if runtime._mixers else plan.config.speculative_tokens
+        self._drafts = RejectedDrafts(copier, most) if copier.tensors else None
         if self._drafts:
             runtime._guards.append(self._drafts.check)
 

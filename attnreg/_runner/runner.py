@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import torch
 from torch.distributed import ProcessGroup
 
 from attnreg._compile.partition import SplitOps, check_split_ops
@@ -14,7 +15,7 @@ from attnreg._contract.cache import Cache
 from attnreg._contract.driver import Driver
 from attnreg._errors import ConfigError, StepError
 from attnreg._graphs.stats import Stats
-from attnreg._metadata.batch import Batch
+from attnreg._metadata.batch import Batch, HostInts
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
 from attnreg._runner.inputs import RequestInput, TokenInput
@@ -34,8 +35,8 @@ class Runner:
     Args:
         plan: What to run.
         forward: The model. It takes int32 `positions` and each input as keywords, and `variant`
-            if the config has any. It calls `attention` or `recurrent` once for each of the plan's
-            layers, and returns any nesting of tensors with a row for each token, or if marked with
+            if the config has any. It runs each of the plan's layers once through attnreg, and
+            returns any nesting of tensors with a row for each token, or if marked with
             `per_request`, for each request.
         cache: The layers' memory.
         inputs: The forward function's other inputs, by name.
@@ -80,6 +81,7 @@ class Runner:
         )
         self._new_runtime = functools.partial(
             Runtime,
+            plan,
             mixers=mixers,
             registry=registry_or_installed(registry),
             driver=driver,
@@ -134,6 +136,12 @@ class Runner:
         if step.reason:
             stats.reasons[step.reason] += 1
         return result
+
+    def copy_state(
+        self, sources: HostInts | torch.Tensor, targets: HostInts | torch.Tensor
+    ) -> None:
+        """As `Runtime.copy_state`: start requests from copies of other slots' state."""
+        self._open_model().runtime.copy_state(sources, targets)
 
     def synchronize(self) -> None:
         """Wait for the steps that have been queued.
@@ -192,7 +200,8 @@ class Runner:
         with self._lock:
             self.release()
             cache = self.cache if cache is None else cache
-            runtime = self._new_runtime(self.plan, cache)
+            runtime = self._new_runtime(cache)
+            self.plan = runtime.plan
             self.stats._reset_start()
             try:
                 with together(runtime._groups):

@@ -10,12 +10,12 @@ from torch.distributed import ProcessGroup
 from attnreg._contract.backend import Mixer
 from attnreg._contract.cache import Cache
 from attnreg._contract.driver import Driver
-from attnreg._errors import ConfigError, StepError
+from attnreg._errors import StepError
 from attnreg._forward.context import ForwardContext, bind_layers, set_forward_context
 from attnreg._forward.group_backend import build_backends
 from attnreg._graphs.dispatch import Dispatcher, GraphKey, Route
 from attnreg._graphs.drivers import driver_for
-from attnreg._metadata.batch import Batch, CheckedBatch
+from attnreg._metadata.batch import Batch, CheckedBatch, HostInts
 from attnreg._metadata.builder import MetadataBuilder
 from attnreg._metadata.checker import BatchChecker
 from attnreg._metadata.input_buffer import InputValues
@@ -25,10 +25,11 @@ from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
 from attnreg._runner.cache_check import check_cache
 from attnreg._runner.cache_watch import CacheWatch
+from attnreg._runner.mixers import check_mixers, fit_to_mixers
 from attnreg._runner.plan_check import runnable_plan
 from attnreg._runner.ranks import DataParallel, together
+from attnreg._runner.state_copy import StateCopier
 from attnreg._runner.tensor_watch import TensorWatch
-from attnreg._specs.layers import StateSpec
 from attnreg._specs.modes import GraphMode
 
 
@@ -71,7 +72,7 @@ class Runtime:
     Args:
         plan: What to run.
         cache: The layers' memory.
-        mixers: Each state layer's code, by layer index.
+        mixers: By layer index, the code of each state layer that names no recurrence.
         registry: The one that the plan was resolved with; by default, the installed plugins.
         driver: By default, one for the plan's device.
         process_group: Ranks whose plans must agree. All of them must construct a runtime.
@@ -112,12 +113,15 @@ class Runtime:
         driver: Driver | None,
         cleanup: contextlib.ExitStack,
     ) -> None:
+        given = cache
+        self.plan, cache = fit_to_mixers(self.plan, cache, mixers, registry)
         plan = runnable_plan(self.plan, registry, driver)
         config = plan.config
-        _check_mixers(plan, mixers)
+        check_mixers(plan, mixers)
         self.driver = driver = driver or driver_for(config.device, registry)
         cleanup.callback(driver.close)
         memories = check_cache(cache, plan, registry, driver.device)
+        self._copy_state = StateCopier(plan, cache)
         self._dispatcher = Dispatcher(plan)
         self._full_shapes = {
             key: PaddedShape(
@@ -137,7 +141,7 @@ class Runtime:
         self._mixers = {layer: (mixer, cache.state[layer]) for layer, mixer in mixers.items()}
         self._tensors = TensorWatch()
         cleanup.callback(self._tensors.close)
-        self._cache_watch = CacheWatch(cache, plan, self._tensors)
+        self._cache_watch = CacheWatch(given, plan, self._tensors)
         # Checks of what may have changed since a step was prepared. A runner adds its own.
         self._guards: list[Callable[[CheckedBatch], None]] = [
             self._cache_watch.check,
@@ -289,6 +293,26 @@ class Runtime:
             self._is_in_forward = False
         context.check_complete()
 
+    def copy_state(
+        self, sources: HostInts | torch.Tensor, targets: HostInts | torch.Tensor
+    ) -> None:
+        """Queue a copy of each source slot's state to its target, in every state layer.
+
+        A request in the target slot then goes on from the source's length. Nothing waits for the
+        device, so a graph may capture this call.
+
+        Args:
+            sources: Slots, on the host or as a tensor on the device.
+            targets: As many, in the same form. Tensors are read when the copy runs, and a pair
+                with a slot outside the cache, such as -1, is padding.
+
+        Raises:
+            StepError: A slot on the host is outside the cache, or is written and also used again.
+        """
+        self._check_open()
+        with self.driver.on_device():
+            self._copy_state(sources, targets)
+
     def synchronize(self) -> None:
         """Wait for the steps that have been loaded.
 
@@ -312,7 +336,7 @@ class Runtime:
                 self.synchronize()
             finally:
                 self._closed, self._loaded, self._hooked = True, None, None
-                del self._builder, self._backends, self._layers
+                del self._builder, self._backends, self._layers, self._copy_state
                 del self._mixers, self._cache_watch, self._guards
 
     def _explain_miss(self, batch: CheckedBatch, route: Route) -> Route:
@@ -367,10 +391,3 @@ class Runtime:
         if self._closed or not isinstance(step, PreparedStep) or step._runtime is not self:
             self._check_open()
             raise StepError("the step was not prepared by this runner, since its last capture")
-
-
-def _check_mixers(plan: Plan, mixers: Mapping[int, Mixer]) -> None:
-    groups = [group for group in plan.groups if isinstance(group.spec, StateSpec)]
-    layers = sorted(layer for group in groups for layer in group.layers)
-    if set(layers) != set(mixers):
-        raise ConfigError(f"mixers has layers {list(mixers)}; the plan's state layers are {layers}")

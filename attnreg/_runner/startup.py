@@ -64,8 +64,11 @@ def _warm_up_eager_steps(model: Model) -> None:
     for variant in (None, *config.variants):
         for decode in (False, True):
             uses_requests = run(Rows(config.query_len, 1), variant, decode)
-        # With more tokens than requests, a result that has the other one's rows shows.
-        if uses_requests and config.query_len == 1 < config.step_tokens:
+        # With more tokens than requests, a result that has the other one's rows shows. And a
+        # single row may have other strides than several, which a state kernel is built for.
+        if (
+            uses_requests or model.runtime.plan.scratch_slots
+        ) and config.query_len == 1 < config.step_tokens:
             run(Rows(2, 1), variant, False)
 
 

@@ -157,7 +157,8 @@ class Probe:
         slots = [tensor[slot] for tensor in states for slot in batch.state_slots or ()]
         pages = self._scratch()[: 2 * len(self._cache.kv)]
         for scratch in (*pages, *slots):
-            scratch.copy_(torch.randn(scratch.shape, generator=generator, device=device))
+            values = torch.randn(scratch.shape, generator=generator, device=device)
+            scratch.copy_(values * scratch.is_floating_point())  # counters start from zero
 
 
 @contextlib.contextmanager

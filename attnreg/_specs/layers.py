@@ -6,10 +6,11 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Self, TypeAlias
 
 from attnreg._errors import ConfigError
-from attnreg._specs.dtypes import COMPUTE_DTYPES, ITEM_BYTES, dtype_name
+from attnreg._specs.dtypes import ITEM_BYTES
+from attnreg._specs.recurrences import Recurrence
+from attnreg._specs.state_tensor import StateTensor
 from attnreg._specs.validate import (
     check_count,
-    check_counts,
     check_flag,
     check_positive,
     check_strings,
@@ -19,7 +20,6 @@ from attnreg._specs.validate import (
 KINDS = ("full", "sliding", "chunked", "mla", "state")
 MAX_LAYERS = 10_000
 MAX_WIDTH = 65_536
-MAX_DIMENSIONS = 63  # torch allows 64, and the cache adds one for its slots
 
 
 @dataclass(frozen=True)
@@ -142,68 +142,50 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
-class StateTensor:
-    """One tensor of a request's state.
-
-    Attributes:
-        shape: Its first dimension holds the heads or channels, which ranks divide between them.
-        dtype: The model's unless given.
-        groups: How many groups of channels are each read by several heads, as Mamba-2's B and C
-            and the gated delta rule's queries and keys are. No group is split between ranks.
-        group_size: The channels in each such group. They are counted in `shape[0]`.
-    """
-
-    shape: tuple[int, ...]
-    dtype: str | None = None
-    _: KW_ONLY
-    groups: int = 0
-    group_size: int = 0
-
-    def __post_init__(self) -> None:
-        use_plain_ints(self)
-        shape = check_counts("a state tensor's shape", self.shape, most=MAX_DIMENSIONS)
-        object.__setattr__(self, "shape", shape)
-        check_count("groups", self.groups, least=1 if self.group_size else 0)
-        check_count("group_size", self.group_size, least=1 if self.groups else 0)
-        if self.groups * self.group_size > shape[0]:
-            raise ConfigError(
-                f"{self.groups} groups of {self.group_size} do not fit a state of shape {shape}"
-            )
-        if self.dtype is not None:
-            object.__setattr__(self, "dtype", dtype_name("state dtype", self.dtype, COMPUTE_DTYPES))
-
-    def shard(self, tp: int) -> Self:
-        """One of `tp` ranks' share. Groups are repeated where there are fewer than ranks."""
-        ungrouped = self.shape[0] - self.groups * self.group_size
-        if ungrouped % tp:
-            raise ConfigError(f"tp={tp} does not divide a state of shape {self.shape}")
-        if self.groups % tp and tp % self.groups:
-            raise ConfigError(
-                f"tp={tp} can neither divide nor repeat a state's {self.groups} groups of heads"
-            )
-        groups = math.ceil(self.groups / tp)
-        channels = ungrouped // tp + groups * self.group_size
-        return replace(self, shape=(channels, *self.shape[1:]), groups=groups)
-
-
-@dataclass(frozen=True)
 class StateSpec:
     """A recurrent layer (Mamba, convolution, linear attention) with a fixed state a request.
+
+    `StateSpec.of` makes one that names its recurrence. Any other is run by the model's own mixer.
 
     Attributes:
         tensors: The state. A new request's is all zeros.
         needs: Further features, as in `AttentionSpec`.
+        recurrence: What the layer computes, if attnreg knows it by name.
+        drafts: How many tokens it can take back. A plan sets this from `speculative_tokens`, and
+            `tensors` then ends with the memory for them.
     """
 
     tensors: tuple[StateTensor, ...]
     needs: tuple[str, ...] = ()
+    _: KW_ONLY
+    recurrence: Recurrence | None = None
+    drafts: int = 0
 
     def __post_init__(self) -> None:
+        use_plain_ints(self)
         tensors = self.tensors if isinstance(self.tensors, Iterable) else (self.tensors,)
         object.__setattr__(self, "tensors", tuple(tensors))
         object.__setattr__(self, "needs", check_strings("needs", self.needs))
         if not all(isinstance(tensor, StateTensor) for tensor in self.tensors):
             raise ConfigError(f"tensors must be StateTensor objects, not {self.tensors!r}")
+        check_count("drafts", self.drafts, least=0)
+        if self.recurrence is None and self.drafts:
+            raise ConfigError("only a state that names its recurrence can take back drafts")
+        if self.recurrence is not None and self.tensors != _tensors(self.recurrence, self.drafts):
+            raise ConfigError(f"tensors must be those of {self.recurrence}; use StateSpec.of")
+
+    @classmethod
+    def of(cls, recurrence: Recurrence, needs: tuple[str, ...] = (), *, drafts: int = 0) -> Self:
+        """The spec of a layer that computes `recurrence`."""
+        return cls(_tensors(recurrence, drafts), needs, recurrence=recurrence, drafts=drafts)
+
+    def with_drafts(self, drafts: int) -> Self:
+        """The same layer, able to take back so many tokens if it names its recurrence."""
+        return self.of(self.recurrence, self.needs, drafts=drafts) if self.recurrence else self
+
+    def unnamed(self) -> Self:
+        """The same state, for a mixer to run."""
+        return type(self)(self.with_drafts(0).tensors, self.needs)
 
     @property
     def kind(self) -> str:
@@ -213,15 +195,24 @@ class StateSpec:
     @property
     def features(self) -> tuple[str, ...]:
         """What a backend must list, beyond the kind, to serve this layer."""
-        return self.needs
+        named = self.recurrence.features if self.recurrence else ()
+        return (*named, *("drafts",) * bool(self.drafts), *self.needs)
 
     def bytes_per_slot(self, dtype: str) -> int:
         """Bytes that one request takes in one layer of a model of `dtype`."""
-        return sum(math.prod(each.shape) * ITEM_BYTES[each.dtype or dtype] for each in self.tensors)
+        return sum(each.nbytes(dtype) for each in self.tensors)
 
     def shard(self, tp: int) -> Self:
         """One of `tp` ranks' share of each tensor."""
+        if self.recurrence:
+            return self.of(self.recurrence.shard(tp), self.needs, drafts=self.drafts)
         return replace(self, tensors=tuple(tensor.shard(tp) for tensor in self.tensors))
+
+
+def _tensors(recurrence: object, drafts: int) -> tuple[StateTensor, ...]:
+    if not isinstance(recurrence, Recurrence):
+        raise ConfigError(f"recurrence must be one such as attnreg.Mamba2, not {recurrence!r}")
+    return recurrence.tensors(drafts)
 
 
 Spec: TypeAlias = AttentionSpec | StateSpec

@@ -27,7 +27,11 @@ class BackendInfo:
         contract: The version of the plugin contract that it was written for. Write the number.
         kinds: The layer kinds that it serves.
         features: Those that it honours of `soft_cap`, `sinks`, `temperature`, `fp8_kv`,
-            `tensor_scales` (fp8 scales given as tensors) and a spec's `needs`.
+            `tensor_scales` (fp8 scales given as tensors) and a spec's `needs`. For state layers,
+            the recurrences `causal_conv`, `mamba1`, `mamba2` and `gated_delta`, with
+            `channel_decay` and `drafts` (rejected drafts are taken back).
+        runs_mixers: For state layers, whether it runs a model's own mixer. It is then also offered
+            the layers whose recurrence it does not list, with the name taken off their spec.
         platforms: The torch device types that it runs on.
         libraries: Distributions whose versions a check report should name.
         interpreted_on: Platforms on which an interpreter runs its kernels. Check reports say so.
@@ -41,6 +45,7 @@ class BackendInfo:
     platforms: Collection[str] = ("cpu", "cuda", "npu")
     libraries: Collection[str] = ()
     interpreted_on: Collection[str] = ()
+    runs_mixers: bool = True
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z][\w.-]*", self.name, re.ASCII):

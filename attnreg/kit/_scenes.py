@@ -68,6 +68,7 @@ class Script:
     Attributes:
         long: Whether to add contexts long enough for kernels to split.
         brief: Whether to keep to the fewest steps that reach each path.
+        chunks: Whether to add prompts that end around the edges of a scan's chunks.
     """
 
     query_len: int
@@ -75,6 +76,7 @@ class Script:
     window: int
     long: bool
     brief: bool
+    chunks: bool = False
 
     @staticmethod
     def sizes(long: bool) -> dict[str, Any]:
@@ -87,6 +89,7 @@ class Script:
         requests, mixed = ([4], [32]) if self.brief else ([1, 4], [8, 32])
         return {
             **self.sizes(self.long),
+            **({"max_tokens": 1024} if self.chunks else {}),
             "page_size": self.page_size,
             "max_seq_len": self._longest,
             "decode_sizes": [count * self.query_len for count in requests],
@@ -104,6 +107,7 @@ class Script:
         every_row = _mixed((1, far - 1), (3, 0), (1, 0), (2, edge - 1))
         shared = replace(_mixed((2, page), (5, max(0, page - 3))), shared=True)
         scenes = [edges, fewer, Scene(()), mixed, shared, replace(edges, eager=True)]
+        scenes += self._chunk_scenes() if self.chunks else []
         if self.brief:
             return [(scene,) for scene in (*scenes, replace(every_row, eager=True))]
 
@@ -118,6 +122,16 @@ class Script:
         if self.long:
             overlapping.append(tuple(self._long_scenes()[:3]))
         return [*((scene,) for scene in dict.fromkeys(scenes)), *overlapping]
+
+    def _chunk_scenes(self) -> list[Scene]:
+        """A scan may leave a request's drafts out of its chunks, which moves their edges."""
+        query, drafts = self.query_len, self.query_len - 1
+        ragged = _mixed((max(1, drafts - 1), 9), (query + 1, 6), (query, 0), (query + 2, 5))
+        edges = [
+            _mixed((edge - 1, 0), (edge + drafts, 7), (edge + drafts + 1, 2))
+            for edge in ((64, 128, 256) if self.long else (64,))
+        ]
+        return [ragged, *edges]
 
     def _long_scenes(self) -> list[Scene]:
         short = [40 + 17 * request for request in range(32)]
@@ -149,7 +163,7 @@ class Script:
 
     @property
     def _longest(self) -> int:
-        return max(self._far + 1, LONGEST if self.long else 67)
+        return max(self._far + 1, LONGEST if self.long else 67 + 16 * self.chunks)
 
 
 def _mixed(*requests: tuple[int, int]) -> Scene:

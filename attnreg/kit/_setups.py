@@ -13,11 +13,13 @@ from attnreg._resolver.resolve import make_plan
 from attnreg._specs.config import Config
 from attnreg._specs.device import Device
 from attnreg._specs.dtypes import COMPUTE_DTYPES
-from attnreg._specs.layers import AttentionSpec, Latent, Spec, StateSpec, StateTensor
+from attnreg._specs.layers import AttentionSpec, Latent, Spec, StateSpec
 from attnreg._specs.modes import GraphMode
+from attnreg._specs.recurrences import CausalConv, GatedDelta, Mamba1, Mamba2, Recurrence
 from attnreg._specs.report import CacheLayout
+from attnreg._specs.state_tensor import StateTensor
 from attnreg.kit._scenes import Script
-from attnreg.kit._situations import SITUATIONS
+from attnreg.kit._situations import RECURRENCES, SITUATIONS
 
 STATE_WIDTH = 32
 ANY_PAGE_SIZES = (1, 5, 64)
@@ -27,6 +29,14 @@ LAYOUTS = {
     "interleaved": (CacheLayout.STRIDED, CacheLayout.MATCHED),
     "heads_first": (CacheLayout.STRIDED, CacheLayout.MATCHED),
     "unmatched": (CacheLayout.STRIDED,),
+}
+# No power of two, and wider than a kernel's likely tile.
+_ODD_SIZES: dict[str, dict[str, int]] = {
+    "mamba2": {"num_heads": 3, "groups": 1, "head_dim": 72, "state_size": 136, "conv_width": 3},
+    "gated_delta": {"num_heads": 3, "num_key_heads": 1, "key_dim": 96, "value_dim": 136},
+    "channel_decay": {"num_heads": 1, "num_key_heads": 1, "key_dim": 72, "value_dim": 40},
+    "mamba1": {"channels": 70, "state_size": 24, "conv_width": 2},
+    "causal_conv": {"channels": 300, "conv_width": 7},
 }
 
 
@@ -39,6 +49,7 @@ class Recipe:
         tensor_scales: Whether fp8 scales are tensors, one value a head, set after capture.
         groups: Whether the model has three layers in two groups, and two variants.
         long: Whether it has long contexts even on the CPU.
+        plain_calls: Whether a recurrence is called without its optional weights and steps.
     """
 
     situation: str = "decode"
@@ -49,6 +60,7 @@ class Recipe:
     tensor_scales: bool = False
     groups: bool = False
     long: bool = False
+    plain_calls: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +76,9 @@ class Setup:
     def identity(self) -> tuple[object, ...]:
         """What tells it from other cases: all but how many steps it takes."""
         config = replace(self.plan.config, decode_sizes=None, mixed_sizes=None)
-        return self.layers, config, self.recipe.layout, self.recipe.table, self.recipe.tensor_scales
+        recipe = self.recipe
+        forms = recipe.layout, recipe.table, recipe.tensor_scales, recipe.plain_calls
+        return self.layers, config, *forms
 
     def __str__(self) -> str:
         config, spec, choice = self.plan.config, self.layers[0], self.plan.groups[0].served_by
@@ -74,6 +88,9 @@ class Setup:
         if isinstance(spec, AttentionSpec):
             parts.append(f"{spec.num_heads}/{spec.cache_heads} heads of {spec.key_dim}")
             parts.append(f"pages of {self.plan.page_size}")
+        elif spec.recurrence:
+            shapes = ("x".join(map(str, tensor.shape)) for tensor in spec.tensors)
+            parts.append(f"{spec.recurrence.name} of {' and '.join(shapes)}")
         parts.append(choice.level.name)
         if choice.prefill != choice.decode:
             parts.append(f"prefill by {choice.prefill.backend}")
@@ -145,6 +162,11 @@ class Survey:
             yield f"{name}_speculative", Recipe(name, config={"speculative_tokens": 3})
         for name in ("sinks", "soft_cap"):
             yield f"{name}_sliding", Recipe(name, spec={"window": 21})
+        for name in RECURRENCES:
+            yield f"{name}_plain", Recipe(name, config={"speculative_tokens": 1}, plain_calls=True)
+            yield f"{name}_odd", Recipe(name, spec=_ODD_SIZES[name])
+            yield f"{name}_float16", Recipe(name, config={"dtype": "float16"})
+        yield "bfloat16_state", Recipe("mamba2", spec={"state_dtype": "bfloat16"})
 
     def _dtypes(self) -> Iterator[tuple[str, Recipe]]:
         return ((dtype, Recipe(config={"dtype": dtype})) for dtype in COMPUTE_DTYPES)
@@ -166,7 +188,8 @@ class Survey:
         # Interpreters are surest in float32, and devices serve in bfloat16.
         dtypes = COMPUTE_DTYPES if self._device.platform == "cpu" else COMPUTE_DTYPES[::-1]
         for dtype, head_dim, window in itertools.product(dtypes, (128, 64, 256), (21, 128)):
-            layers = self._layers(recipe, _small_specs(head_dim, window))
+            specs = _small_specs(head_dim, window) | _small_recurrences(self._on_cpu)
+            layers = self._layers(recipe, specs)
             if not layers:
                 return None
             try:
@@ -188,9 +211,13 @@ class Survey:
             return ()
         if isinstance(spec, StateSpec):
             paged = (recipe.layout, recipe.table) != (Recipe.layout, Recipe.table)
-            if recipe.spec or paged or "page_size" in recipe.config:
+            resized = recipe.spec and not SITUATIONS[recipe.situation].recurrence
+            if resized or paged or "page_size" in recipe.config:
                 return ()
             other: Spec = StateSpec((StateTensor((STATE_WIDTH,), "float32"),) * 2)
+            if spec.recurrence:
+                recurrence = replace(spec.recurrence, **recipe.spec)
+                spec, other = map(StateSpec.of, (recurrence, replace(recurrence, conv_width=2)))
         else:
             # A latent cache has one width and one head, whatever the model declares.
             if spec.latent and (recipe.spec.keys() & {"head_dim", "window"}):
@@ -216,6 +243,7 @@ class Survey:
             window=getattr(layers[0], "window", None) or 0,
             long=long,
             brief=self._on_cpu and not self._thorough and recipe != Recipe(),
+            chunks=bool(getattr(layers[0], "recurrence", None)),
         )
         plan = self._plan(layers, replace(config, **{**script.limits, **options}))
         return Setup(recipe, layers, plan, script)
@@ -235,3 +263,17 @@ def _small_specs(head_dim: int, window: int) -> dict[str, Spec]:
         "mla": replace(full, num_heads=16, num_kv_heads=16, head_dim=192, latent=Latent(512, 64)),
         "state": StateSpec((StateTensor((STATE_WIDTH,)), StateTensor((STATE_WIDTH,), "float32"))),
     }
+
+
+def _small_recurrences(on_cpu: bool) -> dict[str, Spec]:
+    """A few heads, which on a device have the widths of published models."""
+    channels, key, value = (24, 16, 12) if on_cpu else (1024, 128, 128)
+    delta = GatedDelta(num_heads=4, num_key_heads=2, key_dim=key, value_dim=value)
+    recurrences: dict[str, Recurrence] = {
+        "mamba2": Mamba2(num_heads=4, groups=2, head_dim=min(value, 80), state_size=key),
+        "gated_delta": delta,
+        "channel_decay": replace(delta, num_heads=2 if on_cpu else 4, channel_decay=True),
+        "mamba1": Mamba1(channels=channels, state_size=16),
+        "causal_conv": CausalConv(channels=channels, conv_width=3),
+    }
+    return {name: StateSpec.of(each) for name, each in recurrences.items()}

@@ -14,27 +14,41 @@ class Situation:
 
     Attributes:
         kind: The kind of layer; by default, the backend's main one.
+        recurrence: For a state layer that names one, its key among the specs.
         spec: Changes to an attention layer's spec.
         config: Changes to the config.
     """
 
     title: str
     kind: str | None = None
+    recurrence: str | None = None
     spec: Mapping[str, Any] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
 
     def layer(self, info: BackendInfo, specs: Mapping[str, Spec]) -> Spec | None:
         """The layer to ask a backend about, from one of each kind. `None` if there is no such."""
-        spec = specs[self.kind or main_kind(info)]
+        spec = specs[self.recurrence or self.kind or main_layer(info)]
         if isinstance(spec, StateSpec):
+            if self.recurrence and self.recurrence not in listed_recurrences(info):
+                return None
             return None if self.spec or "kv_dtype" in self.config else spec
         return replace(spec, **self.spec)
 
 
+RECURRENCES = {
+    "mamba2": "Mamba-2",
+    "gated_delta": "gated delta rule",
+    "channel_decay": "gated delta rule by channel",
+    "mamba1": "Mamba-1",
+    "causal_conv": "convolution",
+}
+"""Titles, by the feature that a backend lists."""
+_DRAFTS = {"speculative_tokens": 3}
+
 # The cap and the length are small, so that short contexts feel them.
 SITUATIONS = {
     "decode": Situation("plain decode"),
-    "speculative": Situation("speculative", config={"speculative_tokens": 3}),
+    "speculative": Situation("speculative", config=_DRAFTS),
     "sliding": Situation("sliding window", kind="sliding"),
     "chunked": Situation("chunked", kind="chunked"),
     "sinks": Situation("sinks", spec={"sinks": True}),
@@ -43,7 +57,23 @@ SITUATIONS = {
     "fp8_kv": Situation("fp8 KV", config={"kv_dtype": "float8_e4m3fn"}),
     "mla": Situation("MLA", kind="mla"),
     "state": Situation("state", kind="state"),
+    **{name: Situation(title, "state", name) for name, title in RECURRENCES.items()},
+    **{
+        f"{name}_speculative": Situation(f"speculative {title}", "state", name, config=_DRAFTS)
+        for name, title in RECURRENCES.items()
+    },
 }
+
+
+def main_layer(info: BackendInfo) -> str:
+    """The key among the specs of the plainest layer that a backend serves."""
+    if main_kind(info) == "state" and not info.runs_mixers:
+        return next(iter(listed_recurrences(info)), "state")
+    return main_kind(info)
+
+
+def listed_recurrences(info: BackendInfo) -> list[str]:
+    return [name for name in RECURRENCES if name in info.features]
 
 
 def main_kind(info: BackendInfo) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 import attnreg
-from attnreg._specs.layers import StateSpec, StateTensor
+from attnreg._specs.layers import StateSpec
+from attnreg._specs.state_tensor import StateTensor
 
 
 class StateMixer:

@@ -19,6 +19,8 @@ DOUBLE_KV_HEADS_WHEN_SLIDING = ("mimo_v2_flash",)
 # They apply `sliding_window` to the layers that they list as plain attention.
 ALWAYS_SLIDING = ("minimax", "recurrent_gemma")
 ALIBI_UNLESS_POSITIONED = ("baichuan",)
+# Their keys are those of a recurrence that attnreg names, and their code does more.
+OWN_RECURRENCE = ("zamba",)
 ONLY_STATE = ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm")
 
 # The scale of the scores, from the head size.

@@ -1,6 +1,8 @@
 """One layer's recurrent state: a convolution's last inputs, then a float32 summary."""
 
-from attnreg._specs.layers import StateSpec, StateTensor
+from attnreg._specs.layers import StateSpec
+from attnreg._specs.recurrences import CausalConv, GatedDelta, Mamba1, Mamba2, Recurrence
+from attnreg._specs.state_tensor import StateTensor
 from attnreg.hf._configs import families
 from attnreg.hf._configs.keys import HEADS, WIDTH, Keys
 
@@ -16,20 +18,34 @@ SSM_SYNONYMS = (_SSM_SIZE, _SSM_KERNEL, _SSM_HEADS[:-1], _SSM_HEAD_DIM[:-1], _SS
 
 def state_spec(keys: Keys) -> StateSpec:
     """The state, which has no tensors where the config does not give their shapes."""
+    if recurrence := _recurrence(keys):
+        spec = StateSpec.of(recurrence)
+        is_named = keys.family not in families.OWN_RECURRENCE and _has_usual_activation(keys)
+        return spec if is_named else spec.unnamed()
     tensors = _tensors(keys)
     if not tensors:
         keys.note("its config does not give the shape of its state, so no memory is counted for it")
     return StateSpec(tensors)
 
 
-def _tensors(keys: Keys) -> tuple[StateTensor, ...]:
+def _has_usual_activation(keys: Keys) -> bool:
+    """A convolution before a scan ends in SiLU. One that stands alone has no activation."""
+    activation = keys.get("mamba_hidden_act", "hidden_act")
+    return bool(keys.find("conv_L_cache")) or activation in (None, "silu", "swish")
+
+
+def _recurrence(keys: Keys) -> Recurrence | None:
     if keys.find("conv_L_cache"):
-        return (StateTensor((keys.count(*WIDTH), keys.count("conv_L_cache"))),)
+        return CausalConv(channels=keys.count(*WIDTH), conv_width=keys.count("conv_L_cache"))
     if keys.find("linear_num_value_heads", "linear_num_heads"):
         return _delta_net(keys)
     if keys.find(*_SSM_SIZE) and keys.find(*_SSM_KERNEL):
         has_heads = keys.find(*_SSM_GROUPS, *_SSM_HEAD_DIM[:-1])
         return _mamba2(keys) if has_heads else _mamba(keys)
+    return None
+
+
+def _tensors(keys: Keys) -> tuple[StateTensor, ...]:
     if width := keys.optional_count("lru_width"):
         return StateTensor((width, keys.count("conv1d_width"))), _summary(width)
     if keys.is_kin(families.LAYER_GROUPS):
@@ -52,33 +68,34 @@ def _linear_attention(keys: Keys, kernel: int | None = None) -> tuple[StateTenso
     return (StateTensor((3 * heads * head_dim, kernel)), summary) if kernel else (summary,)
 
 
-def _delta_net(keys: Keys) -> tuple[StateTensor, ...]:
-    key_heads = keys.count("linear_num_key_heads", "linear_num_heads")
-    heads = keys.count("linear_num_value_heads", "linear_num_heads")
-    key_dim = keys.count("linear_key_head_dim", "linear_head_dim")
-    value_dim = keys.count("linear_value_head_dim", "linear_head_dim")
-    inputs = _inputs(heads * value_dim, keys.count("linear_conv_kernel_dim"), key_heads, key_dim)
-    return inputs, _summary(heads, key_dim, value_dim)
+def _delta_net(keys: Keys) -> GatedDelta:
+    return GatedDelta(
+        num_key_heads=keys.count("linear_num_key_heads", "linear_num_heads"),
+        num_heads=keys.count("linear_num_value_heads", "linear_num_heads"),
+        key_dim=keys.count("linear_key_head_dim", "linear_head_dim"),
+        value_dim=keys.count("linear_value_head_dim", "linear_head_dim"),
+        conv_width=keys.count("linear_conv_kernel_dim"),
+        # Kimi Linear and its kin have one count of heads, and Qwen3-Next's have two.
+        channel_decay=not keys.find("linear_num_value_heads"),
+    )
 
 
-def _mamba(keys: Keys) -> tuple[StateTensor, ...]:
-    channels = keys.count(*WIDTH) * keys.count(*_SSM_EXPAND)
-    inputs = StateTensor((channels, keys.count(*_SSM_KERNEL)))
-    return inputs, _summary(channels, keys.count(*_SSM_SIZE))
+def _mamba(keys: Keys) -> Mamba1:
+    return Mamba1(
+        channels=keys.count(*WIDTH) * keys.count(*_SSM_EXPAND),
+        state_size=keys.count(*_SSM_SIZE),
+        conv_width=keys.count(*_SSM_KERNEL),
+    )
 
 
-def _mamba2(keys: Keys) -> tuple[StateTensor, ...]:
-    heads, head_dim = keys.count(*_SSM_HEADS), keys.count(*_SSM_HEAD_DIM)
-    size = keys.count(*_SSM_SIZE)
-    groups = keys.count(*_SSM_GROUPS) if keys.find(*_SSM_GROUPS) else 1
-    inputs = _inputs(heads * head_dim, keys.count(*_SSM_KERNEL), groups, size)
-    return inputs, _summary(heads, head_dim, size)
-
-
-def _inputs(values: int, kernel: int, groups: int, key_dim: int) -> StateTensor:
-    """A convolution over the heads' values, and a query and a key (C and B) for each group."""
-    shape = (values + groups * 2 * key_dim, kernel)
-    return StateTensor(shape, groups=groups, group_size=2 * key_dim)
+def _mamba2(keys: Keys) -> Mamba2:
+    return Mamba2(
+        num_heads=keys.count(*_SSM_HEADS),
+        head_dim=keys.count(*_SSM_HEAD_DIM),
+        state_size=keys.count(*_SSM_SIZE),
+        groups=keys.count(*_SSM_GROUPS) if keys.find(*_SSM_GROUPS) else 1,
+        conv_width=keys.count(*_SSM_KERNEL),
+    )
 
 
 def _summary(*shape: int) -> StateTensor:

@@ -1,4 +1,4 @@
-"""Per-request slots for Mamba, convolution and linear-attention layers."""
+"""Per-request slots for a layer that brings its own mixer."""
 
 from collections.abc import Sequence
 
