@@ -14,6 +14,7 @@ from attnreg._specs.device import Device
 from attnreg._specs.dtypes import COMPUTE_DTYPES
 from attnreg._specs.report import Refusal
 from attnreg._specs.typical import TYPICAL_SPECS
+from attnreg.kit._situations import listed_recurrences
 
 
 def backends(
@@ -53,8 +54,9 @@ def _record(plugin: Plugin, device: Device) -> dict[str, Any]:
 
 def _obstacle(plugin: Plugin, config: Config) -> str | None:
     """What keeps the backend from serving a typical layer of any of its kinds."""
+    layers = [*listed_recurrences(plugin.info), *plugin.info.kinds]
     try:
-        reports = [plugin.report(config, TYPICAL_SPECS[kind]) for kind in plugin.info.kinds]
+        reports = [plugin.report(config, TYPICAL_SPECS[layer]) for layer in layers]
     except PluginError as error:
         return str(error)
     refusals = [report for report in reports if isinstance(report, Refusal)]

@@ -16,7 +16,7 @@ from attnreg._specs.layers import Spec
 from attnreg._specs.modes import GraphMode, GraphSupport
 from attnreg._specs.typical import TYPICAL_SPECS
 from attnreg.kit import Report
-from attnreg.kit._situations import SITUATIONS, main_kind
+from attnreg.kit._situations import SITUATIONS, main_kind, main_layer
 
 SCHEMA = 1
 
@@ -110,8 +110,9 @@ def _row(
         config = Config(device=device, backend={spec.kind: plugin.name}, **situation.config)
         cell = _declared(registry, plugin, name, spec, config)
         if cell.support is not None:
-            # The kit's plain decode is of the backend's main kind.
-            checked_as = "decode" if situation.kind == main_kind(plugin.info) else name
+            # The kit checks the backend's main layer as its plain decode and its speculative one.
+            is_main = (situation.recurrence or situation.kind) == main_layer(plugin.info)
+            checked_as = ("speculative" if situation.config else "decode") if is_main else name
             evidence, files = weigh(reports, checked_as, cell.support)
             cell = replace(cell, evidence=evidence, reports=files)
         yield cell

@@ -14,6 +14,15 @@ from attnreg._runner import Batch, Cache, Mixer, TokenInput
 from attnreg.kit._scenes import Scene
 from attnreg.kit._setups import Setup
 
+# Of one head's output for one token, relative to its norm. Inputs are exact, so this allows for
+# rounding weights and outputs, which with an fp8 cache some kernels do in fp8.
+TOLERANCE = {
+    "float32": 1e-4,
+    "float16": 4e-3,
+    "bfloat16": 2e-2,
+    "float8_e4m3fn": 1e-1,
+    "float8_e5m2": 1e-1,
+}
 GARBAGE = 64
 """How much larger than real values the stale ones are, where they must be finite."""
 
@@ -67,10 +76,13 @@ class Memory:
     def send(self) -> None:
         self._live.copy_(self._before)
 
+    def wrong_slots(self) -> torch.Tensor:
+        live = self._live.to(self._after.device)
+        return (live != self._after).flatten(len(self.axes)).any(-1)
+
     def wrong_slot(self) -> tuple[str, bool] | None:
         """The first slot that is wrong, and whether the round should have left it alone."""
-        live = self._live.to(self._after.device)
-        wrong = (live != self._after).flatten(len(self.axes)).any(-1)
+        wrong = self.wrong_slots()
         wrong[self.spare] = False
         if not wrong.any():
             return None

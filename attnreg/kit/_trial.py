@@ -13,9 +13,11 @@ from attnreg._errors import AttnregError, HostReadError, describe
 from attnreg._graphs.drivers.reads import forbid_host_reads
 from attnreg._registry.registry import Registry
 from attnreg._runner import Driver, PreparedStep, Runner
+from attnreg._specs.layers import Spec, StateSpec
 from attnreg.kit._attention_rig import AttentionRig
+from attnreg.kit._recurrence_rig import RecurrenceRig
 from attnreg.kit._report import Failure
-from attnreg.kit._rig import Staged
+from attnreg.kit._rig import TOLERANCE, Rig, Staged
 from attnreg.kit._scenes import Scene
 from attnreg.kit._setups import Setup
 from attnreg.kit._spy import SpiedPlugin, Spy
@@ -24,15 +26,6 @@ from attnreg.kit._state_rig import StateRig
 Buffers: TypeAlias = dict[tuple[str, int], torch.Tensor]
 """Tensors by their name and address."""
 
-# Of one head's output for one token, relative to its norm. Inputs are exact, so this allows for
-# rounding weights and outputs, which with an fp8 cache some kernels do in fp8.
-TOLERANCE = {
-    "float32": 1e-4,
-    "float16": 4e-3,
-    "bfloat16": 2e-2,
-    "float8_e4m3fn": 1e-1,
-    "float8_e5m2": 1e-1,
-}
 SHRINK_ATTEMPTS = 60
 STALL_CYCLES = 100_000_000
 
@@ -44,7 +37,7 @@ CAUSES = {
     "addresses": "a hook binds a new tensor, and the graph still uses the old one; copy in place",
     "stray_writes": "a write ignores step.slot_mapping, or takes its slots from an earlier step",
     "writes": "new tokens are not stored, or not with the cache's strides and scales; "
-    "or a new request's state does not start from zeros",
+    "or a new request's state does not start from zeros, or rejected drafts are kept",
     "eager": "the kernel's lengths, pages, mask or heads are wrong, whether in a graph or not",
     "replay": "a host value or a kernel choice froze at capture, or replay misses a buffer",
     "mixed_replay": "query offsets or a plan froze at capture; if they must, report UNIFORM_BATCH",
@@ -72,7 +65,7 @@ class Trial:
 
     def run(self) -> Failure | None:
         """The first failure, if there is one."""
-        rig_type = StateRig if self._setup.layers[0].kind == "state" else AttentionRig
+        rig_type = _rig_for(self._setup.layers[0])
         try:
             self._rig = rig = rig_type(self._setup, self._driver.device)
             rig.stage(())
@@ -197,6 +190,12 @@ class Trial:
                 case (place, False):
                     return _failure("writes", f"{place} does not hold the step's new values")
         return None
+
+
+def _rig_for(spec: Spec) -> type[Rig]:
+    if isinstance(spec, StateSpec):
+        return RecurrenceRig if spec.recurrence else StateRig
+    return AttentionRig
 
 
 def _is_vague(failure: Failure) -> bool:
