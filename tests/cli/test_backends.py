@@ -39,9 +39,9 @@ def install(monkeypatch):
 @pytest.mark.parametrize(
     ("device", "running"),
     [
-        ("cpu", "reference state triton"),
-        ("A100", "flashinfer flashinfer_mla reference state triton"),
-        ("h100", "flashinfer flashinfer_mla reference state triton trtllm"),
+        ("cpu", "reference state triton triton_state"),
+        ("A100", "flashinfer flashinfer_mla reference state triton triton_state"),
+        ("h100", "flashinfer flashinfer_mla reference state triton triton_state trtllm"),
         ("sm75", "reference state"),
         ("ascend_910b", "ascend_fia reference state"),
     ],

@@ -18,6 +18,21 @@ def test_triton(case):
     case.test()
 
 
+# The interpreter is slow, so these stand for the rest.
+TRITON_STATE = [case for case in kit.cases("triton_state", device="cpu") if "spec" in case.name]
+TRITON_STATE += kit.cases("triton_state", device="cpu", only=["report", "float16", "mamba1"])
+
+
+@pytest.mark.parametrize("case", TRITON_STATE, ids=str)
+def test_triton_state(case):
+    case.test()
+
+
+@pytest.mark.parametrize("case", ["mamba2_plain", "gated_delta_plain", "bfloat16_state"])
+def test_state_in_thorough_cases(case):
+    assert kit.check("state", device="cpu", thorough=True, only=[case]).passed
+
+
 @pytest.mark.parametrize("case", ["ratio_7", "page_5", "unmatched", "device_table", "list_table"])
 def test_reference_in_thorough_cases(case):
     assert kit.check("reference", device="cpu", thorough=True, only=[case]).passed

@@ -6,8 +6,9 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from attnreg import Device, RecordedDriver
+from attnreg import Device, RecordedDriver, Recurrence
 from attnreg_backends.triton import launch
+from tests.support import recurrent
 from tests.support.toy import Engine
 
 
@@ -22,8 +23,11 @@ def targeting(device):
     return mock.patch.object(type(triton.runtime.driver), "active", driver)
 
 
-def compile_kernels(spec, device, **options):
-    """Every kernel that a runner's start-up builds on the named device. None is run."""
+def compile_kernels(spec, device, steps=(), **options):
+    """Every kernel that a runner's start-up builds on the named device. None is run.
+
+    For a recurrence, `steps` are batches to launch after that, which ought to build no more.
+    """
     kernels = {}
 
     def compile_only(kernel, grid, *args, OVERLAP, **meta):
@@ -34,5 +38,10 @@ def compile_kernels(spec, device, **options):
     with targeting(device), mock.patch.object(launch, "interpret", compile_only):
         options = {"dtype": "bfloat16", "page_size": 16, "mode": "NONE", **options}
         runner = {"driver": RecordedDriver()}
-        Engine([spec], device=device, backend="triton", runner=runner, **options)
+        if isinstance(spec, Recurrence):
+            engine = recurrent.Engine(spec, device=device, runner=runner, **options)
+            for batch in steps:
+                engine.runner.run(batch, x=engine.layer.draw(sum(batch.query_lens)))
+        else:
+            Engine([spec], device=device, backend="triton", runner=runner, **options)
     return list(kernels.values())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from attnreg import AttentionSpec, Config
+from attnreg import AttentionSpec, Config, Device
 
 LEAST_DOT = 16
 """The smallest side of a matrix product in Triton."""
@@ -123,7 +123,7 @@ class _Fit:
         item_bytes = 4 if self._is_exact else 2
         self._query_bytes = (self.width + (rope and ceil_power_of_2(rope))) * item_bytes
         self._key_bytes = self._query_bytes * (1 if spec.latent else 2)
-        self.room = 1024 * _SHARED_KIB.get(config.device.capability, _LEAST_SHARED_KIB)
+        self.room = shared_bytes(config.device)
 
     def for_memory(self, rows: int, most_keys: int) -> Tiling:
         rows, keys = self._sides(rows, most_keys)
@@ -160,6 +160,11 @@ class _Fit:
 
     def _items(self, programs_per_sm: int) -> int:
         return max(1, self._device.sm_count * programs_per_sm // self._heads)
+
+
+def shared_bytes(device: Device) -> int:
+    """The shared memory that one program may have."""
+    return 1024 * _SHARED_KIB.get(device.capability, _LEAST_SHARED_KIB)
 
 
 def ceil_power_of_2(number: int) -> int:
