@@ -211,7 +211,9 @@ class Engine:
             raise ConfigError(f"device is {wanted}, and the model is on {model.device}")
         config = replace(config, uncapturable=model.split(config.step_tokens))
         warn_of_model_settings(self._source, model.declared, config)
-        return resolve(model.layers, config, registry=self._registry)
+        plan = resolve(model.layers, config, registry=self._registry)
+        model.follow(plan)
+        return plan
 
     def _capture(self, model: AdaptedModel, plan: Plan, cache: Cache | None) -> None:
         device = model.device

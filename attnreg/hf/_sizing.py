@@ -65,11 +65,6 @@ def _check(config: Config, model: AdaptedModel) -> None:
         raise ConfigError(f"tp={config.tp} needs several processes, and an engine runs in one")
     if config.dtype != (dtype := dtype_name("dtype", model.dtype)):
         raise ConfigError(f"dtype is {config.dtype}, and the model is in {dtype}")
-    if config.speculative_tokens and model.mixers:
-        raise ModelError(
-            f"cannot speculate on {model.name}: "
-            "its state layers cannot take back a rejected draft; set speculative_tokens to 0"
-        )
 
 
 def _max_seq_len(config: Config, model: AdaptedModel, job: Job | None, *, is_given: bool) -> int:

@@ -6,11 +6,10 @@ import pytest
 import torch
 
 import attnreg
-from attnreg import AttnregWarning, Batch, GraphMode, ModelError
+from attnreg import AttnregWarning, Batch, GraphMode
 from attnreg.hf import Engine, generate, layer_specs
 from tests.support.models import (
     FAMILIES,
-    HYBRIDS,
     WINDOW,
     greedy,
     random_prompts,
@@ -31,7 +30,7 @@ def case(family):
 
 @pytest.mark.parametrize(
     ("family", "mode"),
-    [(f, mode) for f in FAMILIES for mode in GraphMode if f not in HYBRIDS or mode != "FULL"],
+    [(f, mode) for f in FAMILIES for mode in GraphMode],
 )
 def test_greedy_tokens_in_every_mode(family, mode):
     model, expected = case(family)
@@ -63,7 +62,7 @@ def test_the_model_does_what_explain_says_of_its_config(family):
     assert plan.bytes_per_slot == declared.bytes_per_slot
     for found, read in zip(plan.groups, declared.groups, strict=True):
         assert found.layers == read.layers
-        assert found.spec == read.spec or found.spec.kind == read.spec.kind == "state"
+        assert found.spec == read.spec
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v3", "nemotron_h", "qwen3_next"])
@@ -83,20 +82,6 @@ def test_nemotron_h_keeps_its_piecewise_graphs_beside_layers_without_a_cache():
         ("full", (2,)),
     ]
     assert result.steps == {"FULL": 3, "PIECEWISE": 1, "NONE": 0}
-
-
-@pytest.mark.parametrize("family", HYBRIDS)
-def test_state_layers_lower_the_full_mode_with_the_reason(family):
-    model, expected = case(family)
-    with pytest.warns(AttnregWarning, match="served by state"):
-        result = generate(model, PROMPTS, max_new_tokens=NEW, mode="FULL", **LIMITS)
-    assert (result.plan.mode, result.token_ids) == (GraphMode.FULL_AND_PIECEWISE, expected)
-
-
-@pytest.mark.parametrize("family", HYBRIDS)
-def test_state_layers_are_not_speculated_on(family):
-    with pytest.raises(ModelError, match="cannot take back a rejected draft"):
-        generate(case(family)[0], PROMPTS, max_new_tokens=NEW, speculative_tokens=2)
 
 
 @pytest.mark.parametrize("family", ["mistral", "gpt_oss", "deepseek_v3"])

@@ -79,10 +79,34 @@ FAMILIES = {
 }
 HYBRIDS = ("lfm2", "nemotron_h", "qwen3_next")
 
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 4}
+_DELTA = {name: value for name, value in FAMILIES["qwen3_next"].items() if name.startswith("l")}
+MORE_HYBRIDS = {
+    "mamba2": {"num_heads": 4, "n_groups": 2, "state_size": 8, "chunk_size": 4},
+    "bamba": {**_MAMBA2, "attn_layer_indices": [1], "mamba_n_groups": 2},
+    "granitemoehybrid": {
+        **_MAMBA2,
+        "head_dim": 8,
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 16,
+    },
+    "falcon_h1": {**_MAMBA2, "mamba_d_ssm": 64},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "mamba_d_state": 4},
+    "qwen3_5_text": _DELTA,
+    "kimi_linear": {
+        **FAMILIES["deepseek_v3"],
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_heads": 2,
+        "linear_head_dim": 8,
+        "num_experts": 4,
+    },
+}
+
 
 def tiny_config(family, **changes):
     """One of `FAMILIES`, or any other model type with the common sizes."""
-    settings = copy.deepcopy({**_COMMON, **FAMILIES.get(family, {}), **changes})
+    settings = copy.deepcopy({**_COMMON, **(FAMILIES | MORE_HYBRIDS).get(family, {}), **changes})
     return AutoConfig.for_model(family, **settings)
 
 

@@ -1,34 +1,54 @@
-"""Keeping a model on the CPU away from GPU kernels.
+"""Changing which kernels a transformers module calls, for that module alone.
 
-If fla, mamba-ssm or causal-conv1d is installed, transformers 5.17 calls its kernels whatever the
-device. It binds them to global names at import, so the clone's methods get globals of their own.
+transformers binds its kernels to global names at import, so the clone's methods get globals of
+their own.
 """
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import nn
 
+Function: TypeAlias = Callable[..., Any]
 
-def avoid_gpu_kernels(model: nn.Module) -> None:
-    """Make its modules call transformers' PyTorch forms of those kernels."""
-    copies: dict[FunctionType, Callable[..., Any] | None] = {}
 
-    def without_kernels(function: object) -> Callable[..., Any] | None:
+def with_stand_ins(function: object, stand_ins: Mapping[str, Function]) -> Function | None:
+    """A copy that calls these in place of transformers' functions of their names, if it has any."""
+    return _copier(lambda _: None, stand_ins)(function)
+
+
+def _copier(
+    substitute: Callable[[FunctionType], Function | None], stand_ins: Mapping[str, Function]
+) -> Callable[[object], Function | None]:
+    copies: dict[FunctionType, Function | None] = {}
+
+    def copy(function: object) -> Function | None:
         """A copy, if it reaches a kernel through its closure or its file's other functions."""
         if isinstance(function, nn.Module):  # the `kernels` package turns functions into modules
-            forward = without_kernels(getattr(function.forward, "__func__", None))
+            method = getattr(function.forward, "__func__", None)
+            if stand_ins and method and (wrapped := _closure(method).get("func")):
+                return copy(wrapped)  # the module may pass its calls to another that we cannot see
+            forward = copy(method)
             return MethodType(forward, function) if forward else None
         if not isinstance(function, FunctionType):
             return None
         if function not in copies:
             copies[function] = None  # ends a recursion
-            copies[function] = _torch_form(function) or _rebound(function, without_kernels)
+            copies[function] = substitute(function) or _rebound(function, copy, stand_ins)
         return copies[function]
 
+    return copy
+
+
+def avoid_gpu_kernels(model: nn.Module) -> None:
+    """Make its modules call transformers' PyTorch forms of fla's, mamba-ssm's and causal-conv1d's.
+
+    If those are installed, transformers 5.17 calls them whatever the device.
+    """
+    without_kernels = _copier(_torch_form, {})
     methods = {
         kind: {name: without_kernels(inspect.getattr_static(kind, name)) for name in dir(kind)}
         for kind in set(map(type, model.modules()))
@@ -51,7 +71,9 @@ def _torch_form(function: FunctionType) -> Callable[..., Any] | None:
     return lambda *args, **kwargs: plain(*args, **{k: v for k, v in kwargs.items() if k in known})
 
 
-def _rebound(function: FunctionType, replace: Callable[[object], object]) -> FunctionType | None:
+def _rebound(
+    function: FunctionType, replace: Callable[[object], object], stand_ins: Mapping[str, Function]
+) -> FunctionType | None:
     """A copy that uses the replacements of what it refers to, if there are any."""
     code, names = function.__code__, function.__globals__
     used = {name: names.get(name) for name in code.co_names}
@@ -62,12 +84,19 @@ def _rebound(function: FunctionType, replace: Callable[[object], object]) -> Fun
         if isinstance(each, nn.Module) or (inspect.isfunction(each) and each.__module__ == file)
     }
     new_names = {name: new for name, old in in_file.items() if (new := replace(old))}
+    if str(file).startswith("transformers.models."):  # elsewhere a name may mean something else
+        new_names |= {name: stand_ins[name] for name in stand_ins if used.get(name)}
     cells = {k: CellType(new) for k, old in _closure(function).items() if (new := replace(old))}
     if not (new_names or cells):
         return None
     closure = tuple(map(cells.get, code.co_freevars, function.__closure__ or ()))
-    copy = FunctionType(code, names | new_names, None, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
+    if stand_ins and new_names:
+        # Dynamo would look the globals up in the module of that name.
+        names = {name: each for name, each in names.items() if name != "__name__"}
+    copy = FunctionType(
+        code, names | new_names if new_names else names, None, function.__defaults__, closure
+    )
+    copy.__kwdefaults__, copy.__module__ = function.__kwdefaults__, function.__module__
     vars(copy).update(vars(function))
     return copy
 

@@ -13,16 +13,19 @@ from transformers import PreTrainedModel
 
 import attnreg
 from attnreg._errors import AttnregWarning, ModelError, describe
-from attnreg._specs.layers import AttentionSpec
+from attnreg._resolver.plan import Plan
+from attnreg._specs.layers import AttentionSpec, StateSpec
 from attnreg.hf._adapter import attention
 from attnreg.hf._adapter.baseline import run_baseline
 from attnreg.hf._adapter.experts import choose_experts
 from attnreg.hf._adapter.host_reads import find_host_readers, reads_host
 from attnreg.hf._adapter.kernels import avoid_gpu_kernels
-from attnreg.hf._adapter.mixers import RecurrentCall
+from attnreg.hf._adapter.mixers import RecurrentCall, StateMixer
 from attnreg.hf._adapter.modules import clone, tensors
 from attnreg.hf._adapter.positions import freeze_positions
 from attnreg.hf._adapter.probe import TOLERANCE, run_probe
+from attnreg.hf._adapter.recurrences import NamedMixer, name_mixer
+from attnreg.hf._adapter.scans import UnknownRecurrence
 from attnreg.hf._adapter.specs import attention_spec, combine, declared_specs
 from attnreg.hf._adapter.wrappers import check_wrapper, unwrap
 from attnreg.hf._configs import read_config
@@ -35,7 +38,7 @@ class AdaptedModel:
 
     Attributes:
         layers: Its specs.
-        mixers: Its state layers' code.
+        mixers: The code of its state layers that run as they are, and not as a named recurrence.
         limit: The longest request that it can run rightly, if there is one.
         declared: What its config says.
         sample: A short prompt.
@@ -72,10 +75,12 @@ class AdaptedModel:
             if wrapper is not self._model:
                 check_wrapper(wrapper, self._ids, self.sample_logits)
         with self._refusing("when its state layers were run on their own"):
-            self.mixers = {mixer.layer: mixer for mixer in self._baseline.mixers.values()}
-            self._check_mixers(declared_state)
+            self._check_state_layers(declared_state)
+            self.mixers: dict[int, StateMixer] = {}
+            self._named = self._name_mixers()
         with self._refusing("when it was run with no cache of transformers'"):
-            states = {layer: mixer.spec for layer, mixer in self.mixers.items()}
+            found = self._baseline.mixers.items()
+            states = {each.layer: self._named.get(module, each).spec for module, each in found}
             self.layers = combine(len(declared.layers), self._bind(declared_attention), states)
 
     @property
@@ -102,6 +107,22 @@ class AdaptedModel:
             self.logits(self._baseline.hidden[0])
         return [self._names[module] for module in readers]
 
+    def follow(self, plan: Plan) -> None:
+        """Go back to a module's own code wherever the plan's backend takes a mixer."""
+        groups = [g for g in plan.groups if isinstance(g.spec, StateSpec) and not g.spec.recurrence]
+        layers, mixers = {layer for g in groups for layer in g.layers}, self._baseline.mixers
+        modules = [module for module in self._named if mixers[module].layer in layers]
+        with self._refusing("when its state layers were run on their own"):
+            self._use_own_code(modules)
+        for module in modules:
+            module.forward = RecurrentCall(mixers[module].layer)
+            del self._named[module]
+        if self.mixers and plan.config.speculative_tokens:
+            raise ModelError(
+                f"cannot speculate on {self.name}: its state layers run through their own code, "
+                "which cannot take back a rejected draft; set speculative_tokens to 0"
+            )
+
     def forward(self, *, positions: torch.Tensor, token_ids: torch.Tensor) -> torch.Tensor:
         """The hidden states of packed tokens. Call `split` first."""
         hidden: torch.Tensor = self._body(**_arguments(token_ids, positions)).last_hidden_state
@@ -125,13 +146,31 @@ class AdaptedModel:
     def _hand_back(self, *args: Any, inputs_embeds: torch.Tensor, **kwargs: Any) -> Any:
         return self._baseline.output_type(last_hidden_state=inputs_embeds)
 
-    def _check_mixers(self, declared: set[int]) -> None:
-        if self.mixers.keys() != declared:
+    def _check_state_layers(self, declared: set[int]) -> None:
+        if (found := {mixer.layer for mixer in self._baseline.mixers.values()}) != declared:
             raise ModelError(
                 f"its config declares a state in layers {sorted(declared)}, and it keeps one in "
-                f"transformers' cache for layers {sorted(self.mixers)}"
+                f"transformers' cache for layers {sorted(found)}"
             )
-        mixers, hidden = self._baseline.mixers, self._baseline.hidden
+
+    def _name_mixers(self) -> dict[torch.nn.Module, NamedMixer]:
+        named, causes = {}, {}
+        for module, mixer in self._baseline.mixers.items():
+            try:
+                named[module] = name_mixer(module, mixer.layer, mixer.spec, self._baseline.hidden)
+            except UnknownRecurrence as cause:
+                causes[module] = (
+                    f"{type(module).__name__} is no recurrence that attnreg knows: {cause}"
+                )
+        self._use_own_code(list(causes))
+        for message in dict.fromkeys(causes.values()):
+            slow = "It runs through its own code, request by request, and will be slow"
+            warnings.warn(f"{message}. {slow}", AttnregWarning, stacklevel=4)
+        return named
+
+    def _use_own_code(self, modules: list[torch.nn.Module]) -> None:
+        mixers, hidden = {m: self._baseline.mixers[m] for m in modules}, self._baseline.hidden
+        self.mixers |= {mixer.layer: mixer for mixer in mixers.values()}
         for kind, module in {type(module): module for module in mixers}.items():
             if mixers[module].resumes(hidden):
                 continue
@@ -157,7 +196,7 @@ class AdaptedModel:
             attention.bind(call.module, layer, specs[layer])
         probe.check_tokens_stay_apart(self._names)
         for module, mixer in self._baseline.mixers.items():
-            module.forward = RecurrentCall(mixer.layer)
+            module.forward = self._named.get(module) or RecurrentCall(mixer.layer)
         self._model.config._attn_implementation = attention.IMPLEMENTATION
         return specs
 
@@ -171,7 +210,8 @@ class AdaptedModel:
         return [
             module
             for module, mixer in self._baseline.mixers.items()
-            if reads_host(functools.partial(mixer, hidden, mixer.new_state(device)), device)
+            if module not in self._named
+            and reads_host(functools.partial(mixer, hidden, mixer.new_state(device)), device)
         ]
 
     @contextlib.contextmanager
@@ -179,7 +219,7 @@ class AdaptedModel:
         try:
             with torch.no_grad():
                 yield
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, AttnregWarning):
             raise
         except ModelError as error:
             raise ModelError(f"cannot run {self.name}: {error}") from error
