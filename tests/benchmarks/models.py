@@ -15,6 +15,21 @@ from tests.support.models import llama_1b, random_prompts
 CONTEXT, NEW_TOKENS = 512, 128
 # Two bf16 runs of a deep random model differ by rounding alone by about a third of this.
 LOGIT_TOLERANCE = 0.06
+# The shape of Nemotron-Nano-9B-v2.
+NEMOTRON = {
+    "hybrid_override_pattern": "M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-",
+    "vocab_size": 131_072,
+    "hidden_size": 4480,
+    "intermediate_size": 15_680,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "mamba_num_heads": 128,
+    "mamba_head_dim": 80,
+    "ssm_state_size": 128,
+    "n_groups": 8,
+    "chunk_size": 128,
+}
 
 
 @functools.cache
@@ -26,23 +41,7 @@ def llama():
 
 @functools.cache
 def nemotron():
-    """The shape of Nemotron-Nano-9B-v2."""
-    config = AutoConfig.for_model(
-        "nemotron_h",
-        hybrid_override_pattern="M-M-M-MM-M-M-M*-M-M-M*-M-M-M-M*-M-M-M-M*-M-MM-M-M-M-M-M-",
-        vocab_size=131_072,
-        hidden_size=4480,
-        intermediate_size=15_680,
-        num_attention_heads=40,
-        num_key_value_heads=8,
-        head_dim=128,
-        mamba_num_heads=128,
-        mamba_head_dim=80,
-        ssm_state_size=128,
-        n_groups=8,
-        chunk_size=128,
-        eos_token_id=None,
-    )
+    config = AutoConfig.for_model("nemotron_h", eos_token_id=None, **NEMOTRON)
     torch.manual_seed(0)
     with torch.device("cuda"):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

@@ -31,6 +31,13 @@ CASES = {
     "first-token": ("Llama-1B prefill of 1,000 tokens", 2.0),
     "generate-64": ("Llama-1B, 128 tokens for 64 prompts", 12),
     "hybrid-8": ("Nemotron-9B, 128 tokens for 8 prompts", 1.5),
+    "nemotron-prefill": ("Nemotron-9B prefill of 2,048 tokens", 0.9),
+    "nemotron-decode-1": ("Nemotron-9B decode step, batch 1", 1.0),
+    "nemotron-decode-32": ("Nemotron-9B decode step, batch 32", 1.0),
+    "nemotron-mixed": ("Nemotron-9B, a prompt of 128 among 31 decodes", 0.7),
+    "nemotron-verify": ("Nemotron-9B, 8 requests with 3 drafts each", 0.7),
+    "nemotron-stream": ("Nemotron-9B, 128 requests through 16 slots", 1.17),
+    "qwen3-next-prefills": ("12 layers of Qwen3-Next, 16 prompts of 128", 0.85),
     "vllm-64": ("Qwen3-8B in vLLM, 128 tokens for 64 prompts", 0.98),
     "vllm-skewed": ("Qwen3-8B in vLLM, decode, 1 of 32k and 63 of 512", 1.0),
     "vllm-shared": ("Qwen3-8B in vLLM, decode, 64 that share 8k", 1.3),
@@ -120,7 +127,8 @@ def capture_table(figures):
 
 def chart(rows):
     """One bar a case, from a ratio of 1, on a logarithmic axis."""
-    rows = {name: row for name, row in rows.items() if row["peer"] not in CASES}  # not ourselves
+    ourselves = (*CASES, "our ")
+    rows = {name: row for name, row in rows.items() if not row["peer"].startswith(ourselves)}
 
     def x(value):
         return round(400 + 70 * math.log2(value), 1)

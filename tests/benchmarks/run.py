@@ -13,9 +13,15 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # it is run as a script, from anywhere
 
-from tests.benchmarks import host, kernels, models, serving, shapes
+from tests.benchmarks import host, hybrids, kernels, models, serving, shapes
 
-TOPICS = {"step": host.CASES, "kernel": kernels.CASES, "model": models.CASES, "vllm": serving.CASES}
+TOPICS = {
+    "step": host.CASES,
+    "kernel": kernels.CASES,
+    "model": models.CASES,
+    "hybrid": hybrids.CASES,
+    "vllm": serving.CASES,
+}
 CASES = {name: case for cases in TOPICS.values() for name, case in cases.items()}
 FIGURES = {
     "shapes": shapes.other_shapes,
@@ -64,7 +70,7 @@ def main():
         if row := attempt(name, CASES[name]):
             rows.append({"case": name, **row})
             ours, peer = row["ours_us"], row["peer_us"]
-            print(f"{name:16}{ours:12.1f} us {peer:12.1f} us {peer / ours:6.2f}x  {row['peer']}")
+            print(f"{name:20}{ours:12.1f} us {peer:12.1f} us {peer / ours:6.2f}x  {row['peer']}")
             save(args.json, rows)
     figures = {}
     if args.figures:
