@@ -110,7 +110,7 @@ def json_keys():
         tiny_config("deepseek_v3").to_json_file(latent)
         for command in (
             ["backends", "--device", "cpu"],
-            ["explain", hybrid, "--device", "cpu", "--mode", "FULL"],
+            ["explain", hybrid, "--device", "cpu", "--no-piecewise"],
             ["explain", latent, "--device", "cpu"],
             ["generate", hybrid, "a", "--device", "cpu", "--random-weights", "--max-new-tokens=1"],
             ["check", "state", "--device", "cpu", "--case", "decode"],
