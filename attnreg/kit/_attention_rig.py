@@ -19,11 +19,16 @@ FP8_SCALES = (0.5, 0.25)
 
 
 class _History(NamedTuple):
-    """One request in one layer: its new queries, and all its keys and values."""
+    """One request in one layer: its new queries, and all its keys and values.
+
+    Attributes:
+        last_pages: Its last page in each of the cache's tensors, the stale slots included.
+    """
 
     query: torch.Tensor
     keys: torch.Tensor
     values: torch.Tensor
+    last_pages: list[torch.Tensor]
 
 
 class AttentionRig(Rig):
@@ -112,7 +117,7 @@ class AttentionRig(Rig):
             [self._input(histories[layer]) for layer in layers],
             [self._output(layer, self._specs[layer], histories[layer]) for layer in layers],
             lambda: {
-                mistake: self._output(0, spec, histories[0])
+                mistake: self._output(0, spec, [self._as_handed(each) for each in histories[0]])
                 for mistake, spec in misreadings(self._spec)
             },
         )
@@ -131,7 +136,7 @@ class AttentionRig(Rig):
     def _place(
         self, layer: int, request: Request, pages: list[int], tokens: torch.Tensor
     ) -> _History:
-        spec, total = self._specs[layer], request.total
+        spec, total, last_pages = self._specs[layer], request.total, []
         keys, values = map(self._on_grid, tokens, self._scales)
         for memory, real, scale in zip(
             self.memory[layer], (keys, values), self._scales, strict=False
@@ -140,11 +145,23 @@ class AttentionRig(Rig):
             before, after = self._on_grid(real * GARBAGE, scale).repeat(2, 1, 1, 1) / scale
             before[: request.computed] = real[: request.computed] / scale
             after[:total] = real[:total] / scale
+            last_pages.append(after[-self.plan.page_size :] * scale)
             memory.put(pages, *(each.unflatten(0, (len(pages), -1)) for each in (before, after)))
         positions = torch.arange(request.computed, total, device=self.workbench)
         noise = self._normal(request.query, spec.num_heads, spec.key_dim)
         query = self._on_grid(probing_queries(spec, keys, positions, noise), 1.0)
-        return _History(query, keys[:total], (keys if spec.latent else values)[:total])
+        return _History(query, keys[:total], (keys if spec.latent else values)[:total], last_pages)
+
+    def _as_handed(self, history: _History) -> _History:
+        """What a kernel finds that looks too far back: the last page stands in for older ones."""
+        query, keys, values, last_pages = history
+        computed = torch.tensor(len(keys) - len(query))
+        gone = int(first_visible(self._spec, computed)) // self.plan.page_size
+        keys, values = (
+            torch.cat([*[last] * gone, real[gone * len(last) :]])
+            for real, last in zip((keys, values), (last_pages[0], last_pages[-1]), strict=True)
+        )
+        return _History(query, keys, values, last_pages)
 
     def _on_grid(self, values: torch.Tensor, scale: float | torch.Tensor) -> torch.Tensor:
         """The nearest values that the cache holds exactly, so that a write has one right result."""
@@ -168,13 +185,13 @@ class AttentionRig(Rig):
     def _input(self, histories: list[_History]) -> torch.Tensor:
         rows = [
             torch.cat([query, keys[-len(query) :], values[-len(query) :]], 1)
-            for query, keys, values in histories
+            for query, keys, values, _ in histories
         ]
         return torch.cat([self._normal(0, *self._row_shape()), *rows])
 
     def _output(self, layer: int, spec: AttentionSpec, histories: list[_History]) -> torch.Tensor:
         rows = [
             exact_attention(spec, query, keys, values[..., : spec.value_dim], self._sinks[layer])
-            for query, keys, values in histories
+            for query, keys, values, _ in histories
         ]
         return torch.cat([self._normal(0, spec.num_heads, spec.value_dim).double(), *rows])

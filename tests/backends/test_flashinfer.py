@@ -1,7 +1,10 @@
 """The `flashinfer` and `flashinfer_mla` backends on the double."""
 
+import math
+import tempfile
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -26,12 +29,19 @@ def test_the_kit_passes(backend, device):
     assert report.passed, str(report)
 
 
+def untouched(*shape, dtype):
+    """A tensor of any size, in a sparse file."""
+    dtype = getattr(torch, dtype)
+    with tempfile.TemporaryFile() as file:
+        memory = np.memmap(file, np.uint8, "w+", shape=math.prod(shape) * dtype.itemsize)
+    return torch.from_numpy(memory).view(dtype).view(shape)
+
+
 def load(spec, batches, device="h100", **options):
     """Plan every graph and then the batches, with no kernel run. Gives each batch's family."""
     plan = plan_for([spec], **{**OPTIONS, "device": device, "backend": "flashinfer", **options})
-    page = torch.zeros(plan.page_size, spec.cache_heads, spec.key_dim).bfloat16()
-    keys, values = (page.to(getattr(torch, plan.config.kv_dtype), copy=True) for _ in "kv")
-    cache = Cache({0: KVCache(*(each.expand(2**17, *page.shape) for each in (keys, values)))})
+    shape, dtype = (plan.page_size, spec.cache_heads, spec.key_dim), plan.config.kv_dtype
+    cache = Cache({0: KVCache(*(untouched(2**17, *shape, dtype=dtype) for _ in "kv"))})
     with flashinfer.installed(device) as machine:
         runtime = Runtime(plan, cache, driver=RecordedDriver())
         for key in runtime.keys:

@@ -1,12 +1,14 @@
 """The three backends on FlashInfer's real kernels. A first run compiles each kernel variant."""
 
 import contextlib
+import gc
 from dataclasses import replace
 
 import pytest
 import torch
 
 from attnreg import Device, kit
+from attnreg._graphs.drivers.cuda import CudaDriver
 from attnreg_plugins._flashinfer import why_unavailable
 from tests.backends.test_flashinfer_faults import GQA, MLA, OPTIONS, ShippedFaults
 from tests.support.toy import Engine
@@ -118,8 +120,18 @@ def test_mla_serves_few_and_many_heads(start, heads):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_graphs_are_small_and_steps_leave_no_memory_behind(start, backend):
+def test_graphs_are_small_and_steps_leave_no_memory_behind(start, backend, monkeypatch):
+    # cuBLAS keeps a workspace for each stream that it has met, so let all runners capture on one.
+    stream, new_driver = torch.cuda.Stream(), CudaDriver.__init__
+
+    def on_one_stream(driver, device):
+        new_driver(driver, device)
+        driver._capture_stream = stream
+
+    monkeypatch.setattr(CudaDriver, "__init__", on_one_stream)
+
     def used():
+        gc.collect()
         torch.cuda.synchronize()
         pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"]
         return torch.tensor([torch.cuda.memory_allocated(), pinned])

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnreg import AttentionSpec, Config, resolve
-from attnreg._metadata.lengths import check_lengths
+from attnreg._metadata.lengths import LengthChecker
 from attnreg.hf._drafts import draft
 from attnreg.hf._job import Job
 from attnreg.hf._scheduler import Scheduler
@@ -32,7 +32,7 @@ def continuation(prompt, new, end_tokens):
 
 
 def step(batch, token_ids, cache, config):
-    check_lengths(batch.query_lens, batch.computed_lens, config)
+    LengthChecker(config).check(batch.query_lens, batch.computed_lens)
     table = batch.page_table.numpy()[batch.rows]
     requests = np.arange(len(table)).repeat(batch.query_lens)
     spans = zip(batch.computed_lens, batch.query_lens, strict=True)
