@@ -28,6 +28,7 @@ nav:
       - flashinfer_mla: backends/flashinfer-mla.md
       - ascend_fia: backends/ascend-fia.md
       - support-matrix.md
+      - measuring.md
       - writing-a-backend.md
       - conformance.md
   - Reference:

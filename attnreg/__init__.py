@@ -21,6 +21,7 @@ from attnreg._errors import (
 from attnreg._registry.hooks import hookimpl
 from attnreg._registry.registry import Registry
 from attnreg._resolver.groups import Downgrade, Group
+from attnreg._resolver.measurements import Measurements
 from attnreg._resolver.plan import NoBackendError, Plan
 from attnreg._resolver.resolve import resolve
 from attnreg._specs.config import Config
@@ -83,7 +84,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name in ("hf", "kit"):
+        if name in ("bench", "hf", "kit"):
             return importlib.import_module(f"attnreg.{name}")
         if name == "__version__":
             return importlib.metadata.version("attnreg")
@@ -93,7 +94,7 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return [*__all__, "hf", "kit"]
+        return [*__all__, "bench", "hf", "kit"]
 
 
 __all__ = [
@@ -132,6 +133,7 @@ __all__ = [
     "Mamba1",
     "Mamba2",
     "MambaCall",
+    "Measurements",
     "Mixer",
     "ModelError",
     "Need",

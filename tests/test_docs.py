@@ -103,7 +103,7 @@ def test_the_walk_through_a_prefill_and_a_decode_is_what_a_runner_does(tmp_path)
 
 
 def test_the_api_reference_has_every_public_name_and_no_other():
-    modules = (attnreg, attnreg.hf, attnreg.kit)
+    modules = (attnreg, attnreg.bench, attnreg.hf, attnreg.kit)
     public = [f"{module.__name__}.{name}" for module in modules for name in module.__all__]
     assert sorted(re.findall(r"^::: (.*)", read("docs/api.md"), re.MULTILINE)) == sorted(public)
 

@@ -10,6 +10,7 @@ import typer
 
 import attnreg
 from attnreg._cli.backends import backends
+from attnreg._cli.bench import bench
 from attnreg._cli.check import check
 from attnreg._cli.explain import explain
 from attnreg._cli.generate import generate
@@ -37,6 +38,7 @@ def _options(
 app.command()(backends)
 app.command()(explain)
 app.command()(generate)
+app.command()(bench)
 app.command()(check)
 app.command()(matrix)
 

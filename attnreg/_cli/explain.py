@@ -5,7 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from attnreg._cli.options import Json, check_before_model, with_config_options
+from attnreg._cli.options import (
+    Json,
+    MeasurementsFile,
+    check_before_model,
+    read_measurements,
+    with_config_options,
+)
 from attnreg._cli.output import note, quietly, show, show_json
 from attnreg._errors import PlanError
 from attnreg._registry.registry import Registry
@@ -20,15 +26,16 @@ from attnreg._specs.layers import Layer
 @with_config_options
 def explain(
     model: Annotated[str, typer.Argument(help="A hub id, a folder or a config's JSON file.")],
+    measurements: MeasurementsFile = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Show the plan for a model: its backends, graph mode and capture sizes, and why."""
     try:
         with quietly():
-            registry = Registry.discover()
-            layers, config = _read(model, options, registry)
-            plan = make_plan(layers, config, registry)
+            registry, measured = Registry.discover(), read_measurements(measurements)
+            layers, config = read_model(model, options, registry)
+            plan = make_plan(layers, config, registry, measured)
     except NoBackendError as error:
         _show_groups(error, config, as_json)
         for failure in registry.failures:
@@ -37,7 +44,7 @@ def explain(
     show(plan.to_json() if as_json else str(plan))
 
 
-def _read(
+def read_model(
     model: str, options: dict[str, Any], registry: Registry
 ) -> tuple[tuple[Layer, ...], Config]:
     config = check_before_model(options, registry)

@@ -7,7 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from attnreg._cli.options import Json, check_before_model, with_config_options
+from attnreg._cli.options import (
+    Json,
+    MeasurementsFile,
+    check_before_model,
+    read_measurements,
+    with_config_options,
+)
 from attnreg._cli.output import note, quietly, show, show_json
 from attnreg._errors import AttnregWarning, ConfigError, ModelError
 from attnreg._registry.registry import Registry
@@ -29,18 +35,22 @@ def generate(
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Load no weights, only the model's shape.")
     ] = False,
+    measurements: MeasurementsFile = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Run a model through its plan, greedily. Limits that are not given follow from the prompts."""
     with quietly():
         _check_options(max_new_tokens, options)
+        measured = read_measurements(measurements)
         loaded, tokenizer = _load(model, random_weights, options)
         token_ids = [_encode(prompt, loaded, tokenizer, chat) for prompt in prompts]
 
         from attnreg import hf
 
-        result = hf.generate(loaded, token_ids, max_new_tokens=max_new_tokens, **options)
+        result = hf.generate(
+            loaded, token_ids, max_new_tokens=max_new_tokens, measurements=measured, **options
+        )
     texts = [_decode(ids, tokenizer) for ids in result.token_ids]
     plan = result.plan
     if as_json:
@@ -51,7 +61,8 @@ def generate(
     for prompt, text in zip(prompts, texts, strict=True):
         show(f"{prompt}{joint}{text}\n")
     steps = ", ".join(f"{count} {mode}" for mode, count in result.steps.items())
-    show(f"{plan.mode} with {', '.join(plan.workspaces)} on {plan.config.device.name}")
+    how = ", chosen by measurement," * any(group.measured for group in plan.groups)
+    show(f"{plan.mode} with {', '.join(plan.workspaces)}{how} on {plan.config.device.name}")
     show(f"steps: {steps}")
 
 

@@ -4,18 +4,23 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import typer
 
 from attnreg._errors import ConfigError
 from attnreg._registry.registry import Registry
+from attnreg._resolver.measurements import Measurements
 from attnreg._specs.config import EVERY_GROUP, Config
 from attnreg._specs.device import NAMED_DEVICES, Device
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 OnlyThese = Annotated[
     list[str] | None, typer.Option(metavar="NAME", help="Only this one. Repeatable.")
+]
+MeasurementsFile = Annotated[
+    typer.FileBinaryRead | None,
+    typer.Option(metavar="FILE", help="Choose backends by what `attnreg bench --json` printed."),
 ]
 DEVICE_HELP = f"{', '.join(NAMED_DEVICES)}, or sm90, cuda:1 and the like. Detected unless given."
 
@@ -65,6 +70,10 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "decode_sizes": _sizes,
     "mixed_sizes": _sizes,
 }
+
+
+def read_measurements(file: BinaryIO | None) -> Measurements | None:
+    return Measurements.from_json(file.read()) if file else None
 
 
 def check_before_model(options: dict[str, Any], registry: Registry) -> Config:

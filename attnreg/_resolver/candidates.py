@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from attnreg._errors import ConfigError, PluginError
 from attnreg._registry.registry import Registry
-from attnreg._resolver.groups import Choice, Offer, Rejection
+from attnreg._resolver.groups import Choice, Offer, Rejection, TimedChoice
+from attnreg._resolver.measurements import Measurements, Slowdowns
 from attnreg._specs.config import EVERY_GROUP, Config
 from attnreg._specs.layers import Spec, StateSpec
 from attnreg._specs.report import Refusal
@@ -16,10 +17,12 @@ class Candidates:
 
     Attributes:
         named: Whether the user named the backend.
+        measured: Whether the choices have their measured times.
         through_mixer: The choices that would run a named recurrence as the model's own mixer.
     """
 
     named: bool
+    measured: bool = False
     choices: list[Choice] = field(default_factory=list)
     rejected: list[Rejection] = field(default_factory=list)
     through_mixer: list[Choice] = field(default_factory=list)
@@ -32,8 +35,10 @@ class Survey:
         faults: Plugins that failed to load or to report. They may have been the better choice.
     """
 
-    def __init__(self, registry: Registry, config: Config) -> None:
-        self._registry = registry
+    def __init__(
+        self, registry: Registry, config: Config, measurements: Measurements | None
+    ) -> None:
+        self._registry, self._measurements = registry, measurements
         self._config = config
         self._unavailable: dict[str, str | None] = {}
         self._selectors_used: set[tuple[str, str]] = set()
@@ -57,6 +62,9 @@ class Survey:
             else:
                 found.choices.append(choice)
                 found.through_mixer += [choice] * (offered is not spec)
+        # Where the user named the backend, there is nothing to choose.
+        if self._measurements and not decode and (times := self._measurements.slowdowns(spec)):
+            _apply(times, found, may_pair=not prefill)
         return found
 
     def _as_taken_by(self, names: tuple[str, ...], spec: Spec) -> Spec:
@@ -123,3 +131,23 @@ class Survey:
             if reason := self._unavailable[name]:
                 return Refusal(reason)
         return Offer(plugin.name, report)
+
+
+def _apply(times: Slowdowns, found: Candidates, may_pair: bool) -> None:
+    """Drop the backends that failed, and offer each of the others with every measured prefill."""
+    sound = []
+    for choice in found.choices:
+        if failed := [each.backend for each in choice.offers if each.backend in times.failures]:
+            reason = f"when measured, {failed[0]} failed on {times.failures[failed[0]]}"
+            found.rejected.append(Rejection(choice.decode.backend, (reason,)))
+        else:
+            sound.append(choice)
+    prefills = {c.prefill: None for c in sound if may_pair and c.prefill.backend in times.prefill}
+    found.measured, found.choices = True, []
+    for choice in sound:
+        if (decode := times.decode.get(choice.decode.backend)) is None:
+            found.choices.append(choice)
+            continue
+        for prefill in {choice.prefill: None, **prefills}:
+            slowdown = times.prefill.get(prefill.backend, max(times.prefill.values(), default=1))
+            found.choices.append(TimedChoice(choice.decode, prefill, (decode, slowdown)))

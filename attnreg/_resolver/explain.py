@@ -8,12 +8,12 @@ from attnreg._specs.layers import Spec, StateSpec
 
 
 def explain_group(group: Group) -> str:
-    lines = [f"{group}: {_describe(group.spec)}", f"  layers   {_ranges(group.layers)}"]
+    lines = [f"{group}: {describe_spec(group.spec)}", f"  layers   {_ranges(group.layers)}"]
     if choice := group.choice:
         names = choice.decode.backend
         if choice.prefill != choice.decode:
             names += f" for decode, {choice.prefill.backend} for prefill"
-        lines.append(f"  backend  {names}")
+        lines.append(f"  backend  {names}{', chosen by measurement' * group.measured}")
         lines.append(f"  support  {choice.level.name}: {choice.limit.support.reason}")
         if isinstance(group.spec, StateSpec) and not group.spec.recurrence:
             lines.append("  speed    slow: it names no recurrence, so the model's mixer runs it")
@@ -23,7 +23,7 @@ def explain_group(group: Group) -> str:
     return "\n".join(lines)
 
 
-def _describe(spec: Spec) -> str:
+def describe_spec(spec: Spec) -> str:
     if isinstance(spec, StateSpec):
         parts = ["x".join(map(str, tensor.shape)) for tensor in spec.unnamed().tensors]
     else:

@@ -49,6 +49,17 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class TimedChoice(Choice):
+    """A candidate that was measured.
+
+    Attributes:
+        slowdowns: In decodes and in other steps, its time over the fastest backend's.
+    """
+
+    slowdowns: tuple[float, float]
+
+
+@dataclass(frozen=True)
 class Group:
     """Layers with equal specs, and the backend that serves them.
 
@@ -58,6 +69,7 @@ class Group:
         layers: Indices in the model.
         choice: `None` only in the groups of a `NoBackendError`.
         rejected: The other backends, each with why it was not chosen.
+        measured: Whether the choice was made by measurement.
     """
 
     index: int
@@ -65,6 +77,7 @@ class Group:
     layers: tuple[int, ...]
     choice: Choice | None
     rejected: tuple[Rejection, ...]
+    measured: bool = False
 
     @property
     def served_by(self) -> Choice:

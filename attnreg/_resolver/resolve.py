@@ -9,7 +9,8 @@ from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.candidates import Candidates, Survey
 from attnreg._resolver.downgrades import ModeLimits
 from attnreg._resolver.explain import explain_group
-from attnreg._resolver.groups import Choice, Group
+from attnreg._resolver.groups import Choice, Group, TimedChoice
+from attnreg._resolver.measurements import Measurements
 from attnreg._resolver.plan import NoBackendError, Plan
 from attnreg._resolver.selection import ModeRule, explain_loss, select
 from attnreg._resolver.sizes import capture_sizes
@@ -19,7 +20,11 @@ from attnreg._specs.recurrences import Scan
 
 
 def resolve(
-    layers: Sequence[Layer], config: Config | None = None, *, registry: Registry | None = None
+    layers: Sequence[Layer],
+    config: Config | None = None,
+    *,
+    registry: Registry | None = None,
+    measurements: Measurements | None = None,
 ) -> Plan:
     """Choose backends, a page size, a graph mode and capture sizes for a model.
 
@@ -29,6 +34,8 @@ def resolve(
         layers: One entry for each layer of the model, before any tensor-parallel split.
         config: By default, the defaults on the detected device.
         registry: By default, the installed plugins.
+        measurements: What `attnreg.bench.measure` found on this device. Of the backends that give
+            the best mode, the fastest is then chosen, for decodes and for other steps apart.
 
     Raises:
         NoBackendError: No backend can serve some group.
@@ -37,7 +44,7 @@ def resolve(
     config = Config() if config is None else config
     if not isinstance(config, Config):
         raise ConfigError(f"config must be an attnreg.Config, not {config!r}")
-    plan = make_plan(layers, config, registry_or_installed(registry))
+    plan = make_plan(layers, config, registry_or_installed(registry), measurements)
     for downgrade in plan.downgrades:
         message = f"{config.mode} was downgraded to {plan.mode}: {downgrade}"
         warnings.warn(message, AttnregWarning, stacklevel=2)
@@ -46,20 +53,39 @@ def resolve(
     return plan
 
 
-def make_plan(layers: Sequence[Layer], config: Config, registry: Registry) -> Plan:
+def make_plan(
+    layers: Sequence[Layer],
+    config: Config,
+    registry: Registry,
+    measurements: Measurements | None = None,
+) -> Plan:
     """`resolve`, for callers that show the plan's downgrades and warnings themselves."""
-    groups = [
+    groups = model_groups(layers, config)
+    if measurements is not None:
+        if not isinstance(measurements, Measurements):
+            kind = type(measurements).__name__
+            raise ConfigError(f"measurements must be an attnreg.Measurements, not {kind}")
+        measurements.check_fits(config, [group.spec for group in groups])
+    return plan_groups(groups, len(layers), config, registry, measurements)
+
+
+def model_groups(layers: Sequence[Layer], config: Config) -> list[Group]:
+    """One rank's share of a model, with no backends yet."""
+    return [
         Group(index, _as_planned(spec, config), tuple(members), None, ())
         for index, (spec, members) in enumerate(group_layers(layers).items())
     ]
-    return plan_groups(groups, len(layers), config, registry)
 
 
 def plan_groups(
-    groups: Sequence[Group], num_layers: int, config: Config, registry: Registry
+    groups: Sequence[Group],
+    num_layers: int,
+    config: Config,
+    registry: Registry,
+    measurements: Measurements | None = None,
 ) -> Plan:
     """The plan for groups whose specs are already one rank's share."""
-    survey = Survey(registry, config)
+    survey = Survey(registry, config, measurements)
     candidates = [survey.candidates(group.index, group.spec) for group in groups]
     survey.check_names_were_used()
 
@@ -93,7 +119,12 @@ def plan_groups(
         decode_sizes=sizes.decode,
         mixed_sizes=sizes.mixed,
         downgrades=downgrades,
-        warnings=(*_slow_choices(groups, candidates, config), *sizes.warnings, *survey.faults),
+        warnings=(
+            *_slow_choices(groups, candidates, config),
+            *(_unmeasured(groups, candidates) if measurements else ()),
+            *sizes.warnings,
+            *survey.faults,
+        ),
     )
 
 
@@ -110,14 +141,24 @@ def _calls(spec: Spec) -> int:
 def _settle(
     group: Group, found: Candidates, winner: Choice, page_size: int, mode_for: ModeRule
 ) -> Group:
+    # A backend's first choice is the one with its own prefill.
+    own = {choice.decode: choice for choice in reversed(found.choices)}
     losers = [
         explain_loss(choice, winner, page_size, mode_for)
-        for choice in found.choices
-        if choice is not winner
+        for choice in reversed(own.values())
+        if choice.decode != winner.decode
     ]
     if isinstance(group.spec, StateSpec) and winner in found.through_mixer:
         group = replace(group, spec=group.spec.unnamed())
-    return replace(group, choice=winner, rejected=(*losers, *found.rejected))
+    rejected, measured = (*losers, *found.rejected), isinstance(winner, TimedChoice)
+    choice = Choice(winner.decode, winner.prefill)
+    return replace(group, choice=choice, rejected=rejected, measured=measured)
+
+
+def _unmeasured(groups: Sequence[Group], candidates: Sequence[Candidates]) -> Iterator[str]:
+    for group, found in zip(groups, candidates, strict=True):
+        if not (found.named or found.measured) and len(found.choices) > 1:
+            yield f"{group} is not in the measurements, so its backend was chosen by priority"
 
 
 def _slow_choices(
@@ -133,6 +174,6 @@ def _slow_choices(
         elif is_unnamed and config.device.platform == "cuda":  # elsewhere all is plain torch
             yield f"{group} will be slow: it names no recurrence, so no kernel can run it"
         for offer in group.served_by.offers:
-            if offer.support.last_resort:
+            if offer.support.last_resort and not group.measured:
                 why = "was asked for" if found.named else "is all that can serve it"
                 yield f"{group} will be slow: {offer.backend}, a last resort, {why}"

@@ -1,14 +1,17 @@
 """Choosing the backends and the page size together, for the best mode."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from attnreg._errors import PlanError
-from attnreg._resolver.groups import Choice, Rejection
+from attnreg._resolver.groups import Choice, Rejection, TimedChoice
 from attnreg._specs.modes import GraphMode, GraphSupport
 
 DEFAULT_PAGE_SIZE = 16
+# A second backend costs a workspace and its warm-up, so it must gain more than noise can.
+_COST_OF_A_PAIR = 1.03
 
 ModeRule: TypeAlias = Callable[[GraphSupport], GraphMode]
 """The mode that the model gets when its weakest backend has a level."""
@@ -55,6 +58,13 @@ def explain_loss(loser: Choice, winner: Choice, page_size: int, mode_for: ModeRu
         reason = "is a last resort"
     elif loser.level < winner.level and mode_for(loser.level) != mode_for(winner.level):
         reason = f"would allow only {mode_for(loser.level)}: {loser.limit.support.reason}"
+    elif isinstance(loser, TimedChoice):
+        decode, prefill = loser.slowdowns
+        reason = (
+            f"took {decode:.2f} times the fastest's time in decodes, and {prefill:.2f} in prefills"
+        )
+    elif isinstance(winner, TimedChoice):
+        reason = "was not measured"
     else:
         reason = f"priority {_priority(loser)} against {_priority(winner)}"
     return Rejection(loser.decode.backend, (reason,))
@@ -73,19 +83,24 @@ def _select_at(
     best_levels = (max(choice.level for choice in choices) for choices in usable)
     needed = _least_level(min(best_levels, default=GraphSupport.ALWAYS), mode_for)
     chosen = (
-        max((choice for choice in choices if choice.level >= needed), key=_priority)
+        max(
+            (choice for choice in choices if choice.level >= needed),
+            key=lambda choice: (-_cost(choice), _priority(choice)),
+        )
         for choices in usable
     )
     return Selection(page_size, tuple(chosen))
 
 
-def _merit(selection: Selection, mode_for: ModeRule) -> tuple[int, ...]:
+def _merit(selection: Selection, mode_for: ModeRule) -> tuple[float, ...]:
     choices = selection.choices
     liked = [offer.support.page_sizes for choice in choices for offer in choice.offers]
-    size = selection.page_size
+    size, timed = selection.page_size, [c for c in choices if isinstance(c, TimedChoice)]
     return (
         -sum(map(_is_last_resort, choices)),
         _least_level(selection.level, mode_for),
+        len(timed),
+        -math.prod(map(_cost, timed)),
         sum(map(_priority, choices)),
         -sum(sizes.index(size) if size in sizes else len(sizes) for sizes in liked),
     )
@@ -101,7 +116,14 @@ def _fits(choice: Choice, page_size: int) -> bool:
 
 
 def _is_last_resort(choice: Choice) -> bool:
-    return choice.decode.support.last_resort
+    was_fastest = isinstance(choice, TimedChoice) and choice.slowdowns[0] == 1
+    return choice.decode.support.last_resort and not was_fastest
+
+
+def _cost(choice: Choice) -> float:
+    if not isinstance(choice, TimedChoice):
+        return math.inf
+    return math.prod(choice.slowdowns) * _COST_OF_A_PAIR ** (len(choice.offers) - 1)
 
 
 def _priority(choice: Choice) -> int:

@@ -13,7 +13,7 @@ from attnreg._specs.recurrences import RECURRENCES
 from attnreg._specs.report import Need, Support
 from attnreg._specs.saved import read_saved
 from attnreg._specs.state_tensor import StateTensor
-from attnreg._specs.validate import check_count, check_strings, choose
+from attnreg._specs.validate import check_count, check_flag, check_strings, choose
 
 SCHEMA = 1
 
@@ -32,6 +32,7 @@ def group_record(group: Group) -> dict[str, Any]:
             offer.backend: {**asdict(offer.support), "level": offer.support.level.name}
             for offer in (choice.offers if choice else ())
         },
+        "measured": group.measured,
         "rejected": {each.backend: each.reasons for each in group.rejected},
     }
 
@@ -86,10 +87,12 @@ def _group(index: int, record: dict[str, Any]) -> Group:
         Rejection(name, check_strings("each of rejected", reasons))
         for name, reasons in record["rejected"].items()
     )
-    return Group(index, _spec(record), tuple(record["layers"]), Choice(decode, prefill), rejected)
+    check_flag("measured", measured := record.get("measured", False))
+    spec, layers = read_spec(record), tuple(record["layers"])
+    return Group(index, spec, layers, Choice(decode, prefill), rejected, measured)
 
 
-def _spec(record: dict[str, Any]) -> Spec:
+def read_spec(record: dict[str, Any]) -> Spec:
     if record["kind"] == "state":
         tensors = tuple(StateTensor(**each) for each in record["tensors"])
         sizes = dict(record.get("recurrence") or {})

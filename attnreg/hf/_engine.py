@@ -16,6 +16,7 @@ from attnreg._contract.driver import Driver
 from attnreg._errors import AttnregWarning, ConfigError, ModelError, StepError
 from attnreg._metadata.batch import Batch, HostInts, IntArray
 from attnreg._registry.registry import Registry, registry_or_installed
+from attnreg._resolver.measurements import Measurements
 from attnreg._resolver.plan import Plan
 from attnreg._resolver.resolve import resolve
 from attnreg._runner.runner import Runner
@@ -83,6 +84,7 @@ class Engine:
             device's free memory.
         registry: By default, the installed plugins.
         driver: By default, one for the model's device.
+        measurements: As for `attnreg.resolve`.
         **config: The fields of `attnreg.Config`. The device and the dtype are the model's.
 
     Attributes:
@@ -101,10 +103,11 @@ class Engine:
         num_pages: int | None = None,
         registry: Registry | None = None,
         driver: Driver | None = None,
+        measurements: Measurements | None = None,
         **config: Any,
     ) -> None:
         self._source, self._options, self._driver = model, config, driver
-        self._registry = registry_or_installed(registry)
+        self._registry, self._measurements = registry_or_installed(registry), measurements
         self._given_pages = None if num_pages is None else check_count("num_pages", num_pages)
         self._lock, self._closed = threading.RLock(), False
         self._runner: ModelRunner | None = None
@@ -211,7 +214,9 @@ class Engine:
             raise ConfigError(f"device is {wanted}, and the model is on {model.device}")
         config = replace(config, uncapturable=model.split(config.step_tokens))
         warn_of_model_settings(self._source, model.declared, config)
-        plan = resolve(model.layers, config, registry=self._registry)
+        plan = resolve(
+            model.layers, config, registry=self._registry, measurements=self._measurements
+        )
         model.follow(plan)
         return plan
 

@@ -5,7 +5,8 @@ import functools
 import numpy as np
 import torch
 
-from tests.benchmarks.timing import captured, device_us
+from attnreg.bench._timing import device_us
+from tests.benchmarks.timing import captured
 
 BF16 = {"q_data_type": torch.bfloat16, "kv_data_type": torch.bfloat16}
 
@@ -30,7 +31,7 @@ def _time(name, load, run_layer):
     replay, _ = captured(lambda: [run_layer(query, kv, out) for kv in load.cache.kv.values()])
     out.fill_(torch.nan)
     replay()
-    load.check(name, out)
+    load.check(out, name)
     return device_us(replay) / load.copies
 
 

@@ -6,20 +6,6 @@ import time
 import torch
 
 
-def device_us(work, repeats=15):
-    """Device time of `work`. An untimed run goes first each time, to hide the host's."""
-    times = []
-    for _ in range(repeats):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        work()
-        start.record()
-        work()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3)
-    return statistics.median(times)
-
-
 def host_us(work, repeats=500, period=0):
     """Host time to queue `work` on an idle device. Calls start at least `period` seconds apart."""
     return _clocked(work, repeats, warm_up=20, wait=False, period=period)

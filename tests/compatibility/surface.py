@@ -69,7 +69,7 @@ def members(name, cls):
 
 
 def python_names():
-    for module in (attnreg, attnreg.hf, attnreg.kit):
+    for module in (attnreg, attnreg.bench, attnreg.hf, attnreg.kit):
         for short in module.__all__:
             name, value = f"{module.__name__}.{short}", getattr(module, short)
             yield name
@@ -113,6 +113,14 @@ def json_keys():
             ["explain", hybrid, "--device", "cpu", "--no-piecewise"],
             ["explain", latent, "--device", "cpu"],
             ["generate", hybrid, "a", "--device", "cpu", "--random-weights", "--max-new-tokens=1"],
+            [
+                "bench",
+                hybrid,
+                "--max-seqs=1",
+                "--max-seq-len=2",
+                "--only=reference",
+                "--only=trtllm",
+            ],
             ["check", "state", "--device", "cpu", "--case", "decode"],
             ["matrix", "--built-in", "--reports", str(Path(__file__).with_name("reports"))],
         ):

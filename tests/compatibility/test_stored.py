@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from attnreg import Plan, kit
+from attnreg import Measurements, Plan, kit
 
 HERE = Path(__file__).parent
 STORED = [
     *((Plan, path) for path in sorted(HERE.glob("plans/*.json"))),
     *((kit.Report, path) for path in sorted(HERE.glob("reports/*.json"))),
+    *((Measurements, path) for path in sorted(HERE.glob("measurements/*.json"))),
 ]
 
 

@@ -1,0 +1,73 @@
+"""The workload of an attention layer."""
+
+import numpy as np
+import torch
+
+from attnreg._resolver.plan import Plan
+from attnreg._runner import Batch, Cache, attention
+from attnreg._specs.layers import AttentionSpec
+from attnreg.bench._cases import Requests
+from attnreg.bench._workload import Workload
+from attnreg.kit._oracle import exact_attention
+
+# The check takes so many requests, spread over the batch, and of each so many tokens at both ends.
+_CHECKED_REQUESTS, _CHECKED_TOKENS = 4, 8
+
+
+class AttentionWorkload(Workload):
+    """Pages are shuffled, as they are in an engine that has served for a while.
+
+    Attributes:
+        pages: All requests' pages, end to end.
+        table: The same, with a row for each request.
+    """
+
+    def __init__(self, plan: Plan, requests: Requests) -> None:
+        super().__init__(plan, requests)
+        spec = plan.groups[0].spec
+        assert isinstance(spec, AttentionSpec)
+        self.spec, self.page_size = spec, plan.page_size
+        self.page_counts = -(-self.seq_lens // plan.page_size)
+        count, width = int(self.page_counts.sum()), -(-plan.config.max_seq_len // plan.page_size)
+        self.pages = np.random.default_rng(0).permutation(count).astype(np.int32)
+        self.table = np.zeros((len(requests), width), np.int32)
+        self.table[np.arange(width) < self.page_counts[:, None]] = self.pages
+        table, computed = torch.from_numpy(self.table), self.seq_lens - self.query_lens
+        rows = np.arange(len(requests))
+        self.batch = Batch(self.query_lens, computed, table.to(self.device), rows=rows)
+
+        self.cache = Cache.allocate(plan, count)
+        for kv in self.cache.kv.values():
+            for stored in (kv.keys,) if spec.latent else (kv.keys, kv.values):
+                stored[:count] = self._random(count, *stored.shape[1:])
+        self.query = self._random(self._rows, spec.num_heads, spec.key_dim)
+        self.key = self._random(self._rows, spec.cache_heads, spec.key_dim)
+        self.value = self.key[..., : spec.value_dim]
+        self.value = self.value if spec.latent else self._random(*self.value.shape)
+        self._sinks = self._random(spec.num_heads).float()
+
+    def _run_layer(self, layer: int, tokens: int) -> torch.Tensor:
+        query, key, value = (each[:tokens] for each in (self.query, self.key, self.value))
+        sinks = self._sinks if self.spec.sinks else None
+        return attention(query, key, value, layer=layer, sinks=sinks)
+
+    def _expect(self) -> tuple[list[int], torch.Tensor]:
+        ends, rows, outputs = np.cumsum(self.query_lens), list[int](), []
+        for request in {*np.linspace(0, len(ends) - 1, _CHECKED_REQUESTS, dtype=int).tolist()}:
+            (new, length), end = self.requests[request], int(ends[request])
+            keys, values = self._context(request, slice(end - new, end))
+            for later in {0, max(0, new - _CHECKED_TOKENS)}:
+                own = range(end - later - min(new, _CHECKED_TOKENS), end - later)
+                seen = keys[: length - later], values[: length - later]
+                outputs.append(exact_attention(self.spec, self.query[own], *seen, self._sinks))
+                rows += own
+        return rows, torch.cat(outputs)
+
+    def _context(self, request: int, rows: slice) -> list[torch.Tensor]:
+        """A request's keys and values as the last layer must hold them after the step."""
+        kv, (new, length) = self.cache.kv[self.copies - 1], self.requests[request]
+        pages = self.table[request, : self.page_counts[request]].tolist()
+        return [
+            torch.cat([old[pages].flatten(0, 1)[: length - new], fresh[rows].to(old.dtype)]).float()
+            for old, fresh in ((kv.keys, self.key), (kv.values, self.value))
+        ]
