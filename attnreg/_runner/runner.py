@@ -141,7 +141,8 @@ class Runner:
         self, sources: HostInts | torch.Tensor, targets: HostInts | torch.Tensor
     ) -> None:
         """As `Runtime.copy_state`: start requests from copies of other slots' state."""
-        self._open_model().runtime.copy_state(sources, targets)
+        with self._lock:
+            self._open_model().runtime.copy_state(sources, targets)
 
     def synchronize(self) -> None:
         """Wait for the steps that have been queued.
