@@ -19,9 +19,10 @@ from attnreg._errors import (
     VerificationError,
 )
 from attnreg._registry.hooks import hookimpl
-from attnreg._registry.registry import Registry
-from attnreg._resolver.groups import Downgrade, Group
-from attnreg._resolver.measurements import Measurements
+from attnreg._registry.plugin import Plugin
+from attnreg._registry.registry import LoadFailure, Registry
+from attnreg._resolver.groups import Choice, Downgrade, Group, Offer, Rejection
+from attnreg._resolver.measurements import Measurements, Slowdowns
 from attnreg._resolver.plan import NoBackendError, Plan
 from attnreg._resolver.resolve import resolve
 from attnreg._specs.config import Config
@@ -45,7 +46,9 @@ if TYPE_CHECKING:
         Cache,
         ConvCall,
         Driver,
+        Event,
         GatedDeltaCall,
+        Graph,
         GraphKey,
         GroupRuntime,
         HostLengths,
@@ -112,14 +115,17 @@ __all__ = [
     "CacheLayout",
     "CaptureError",
     "CausalConv",
+    "Choice",
     "Config",
     "ConfigError",
     "ConvCall",
     "Device",
     "Downgrade",
     "Driver",
+    "Event",
     "GatedDelta",
     "GatedDeltaCall",
+    "Graph",
     "GraphKey",
     "GraphMode",
     "GraphSupport",
@@ -130,6 +136,7 @@ __all__ = [
     "KVCache",
     "Latent",
     "Layer",
+    "LoadFailure",
     "Mamba1",
     "Mamba2",
     "MambaCall",
@@ -138,12 +145,14 @@ __all__ = [
     "ModelError",
     "Need",
     "NoBackendError",
+    "Offer",
     "PaddedBatch",
     "Padding",
     "Partition",
     "Piece",
     "Plan",
     "PlanError",
+    "Plugin",
     "PluginError",
     "PreparedStep",
     "RecordedDriver",
@@ -151,9 +160,11 @@ __all__ = [
     "RecurrenceCall",
     "Refusal",
     "Registry",
+    "Rejection",
     "RequestInput",
     "Runner",
     "Runtime",
+    "Slowdowns",
     "Spec",
     "StateCall",
     "StateSpec",

@@ -42,6 +42,7 @@ class Survey:
         self._config = config
         self._unavailable: dict[str, str | None] = {}
         self._selectors_used: set[tuple[str, str]] = set()
+        self._left_unnamed: set[str] = set()
         self.faults = {
             f"plugin {failure.name} failed to load: {failure.cause}": None
             for failure in registry.failures
@@ -77,10 +78,14 @@ class Survey:
         return spec
 
     def check_names_were_used(self) -> None:
-        """Refuse a backend that was named for a group that the model does not have."""
+        """Refuse a backend that was named for a group that the model does not have.
+
+        `"*"` stands for the rest, and the other names may leave it none.
+        """
         for option in ("backend", "prefill_backend"):
             for selector, name in getattr(self._config, option):
-                if (option, selector) not in self._selectors_used:
+                is_spare = selector == EVERY_GROUP and option not in self._left_unnamed
+                if (option, selector) not in self._selectors_used and not is_spare:
                     groups = "any group" if selector == EVERY_GROUP else f"group {selector!r}"
                     raise ConfigError(
                         f"{option} names {name} for {groups}, which applies to no layer "
@@ -89,15 +94,18 @@ class Survey:
 
     def _named(self, option: str, index: int, spec: Spec) -> str | None:
         names: dict[str, str] = dict(getattr(self._config, option))
-        for selector in (str(index), spec.kind, EVERY_GROUP):
-            if selector not in names:
-                continue
-            plugin = self._registry[names[selector]]
+        if EVERY_GROUP in names:
             # One name for a hybrid means its attention layers, or else its state layers.
-            families = {kind == "state" for kind in plugin.info.kinds}
-            if selector != EVERY_GROUP or (spec.kind == "state") in families:
+            families = {kind == "state" for kind in self._registry[names[EVERY_GROUP]].info.kinds}
+            if (spec.kind == "state") in families:
+                self._selectors_used.add((option, EVERY_GROUP))
+            else:
+                del names[EVERY_GROUP]
+        for selector in (str(index), spec.kind, EVERY_GROUP):
+            if selector in names:
                 self._selectors_used.add((option, selector))
-                return plugin.name
+                return self._registry[names[selector]].name
+        self._left_unnamed.add(option)
         return None
 
     def _choice(self, name: str, prefill_name: str | None, spec: Spec) -> Choice | Refusal:

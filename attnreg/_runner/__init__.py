@@ -10,7 +10,7 @@ from attnreg._contract.backend import (
     StateCall,
 )
 from attnreg._contract.cache import Cache, KVCache
-from attnreg._contract.driver import Driver
+from attnreg._contract.driver import Driver, Event, Graph
 from attnreg._contract.recurrences import ConvCall, GatedDeltaCall, MambaCall, RecurrenceCall
 from attnreg._contract.step import HostLengths, Step, StepShape, StepTensors
 from attnreg._forward.ops import (
@@ -42,7 +42,9 @@ __all__ = [
     "Cache",
     "ConvCall",
     "Driver",
+    "Event",
     "GatedDeltaCall",
+    "Graph",
     "GraphKey",
     "GroupRuntime",
     "HostLengths",

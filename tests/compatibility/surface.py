@@ -13,16 +13,14 @@ from pathlib import Path
 import typer
 
 import attnreg
+from attnreg import Choice, LoadFailure, Offer, Plugin, Rejection
 from attnreg._cli import app, main
 from attnreg._registry import hooks
-from attnreg._registry.plugin import Plugin
-from attnreg._registry.registry import LoadFailure
-from attnreg._resolver.plan import Choice, Offer, Rejection
 from tests.support.models import tiny_config
 
-# Programs reach these through public attributes, and never need their names.
+# The first release gave these no public names, and pinned them as what its attributes return.
 REACHABLE = (Choice, Offer, Rejection, Plugin, LoadFailure)
-MADE_BY_ATTNREG = (attnreg.PreparedStep, Plugin)
+MADE_BY_ATTNREG = (attnreg.PreparedStep, Plugin, attnreg.Event, attnreg.Graph)
 # Under these JSON keys, the next keys are data, such as backends' names.
 NAMED_BY_DATA = {"rejected", "reports", "libraries"}
 
@@ -59,7 +57,7 @@ def members(name, cls):
         [*fields, *vars(cls), *inspect.get_annotations(cls), *assigned(cls)]
     ):
         value = inspect.getattr_static(cls, member, None)
-        if member.startswith("_") or isinstance(value, cls):
+        if member.startswith("_") or type(value) is cls:
             continue
         if inspect.isfunction(value) or isinstance(value, classmethod | staticmethod):
             yield from signature(f"{name}.{member}", getattr(cls, member))

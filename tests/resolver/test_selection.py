@@ -108,6 +108,18 @@ def test_a_name_that_applies_to_no_layer_is_refused(named):
         plan_for([FULL], backend=named)
 
 
+@pytest.mark.parametrize("option", ["backend", "prefill_backend"])
+@pytest.mark.parametrize(
+    ("layers", "rest"), [([FULL], "a"), ([FULL, STATE], "a"), ([FULL], "state")]
+)
+def test_the_name_for_the_rest_may_be_left_with_no_layer(option, layers, rest):
+    registry = registry_of(backend("a", priority=9), backend("b"))
+    plan = plan_for(layers, registry, **{option: {"full": "b", "*": rest}})
+    assert plan.groups[0].served_by.prefill.backend == "b"
+    with pytest.raises(attnreg.PluginError, match="unknown backend 'typo'"):
+        plan_for(layers, registry, **{option: {"full": "b", "*": "typo"}})
+
+
 def test_a_refusal_gives_every_reason_and_every_group():
     registry = registry_of(make_plugin("plain", Refusal("too wide", "too old")))
     with pytest.raises(NoBackendError) as caught:
