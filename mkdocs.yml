@@ -27,6 +27,7 @@ nav:
       - trtllm: backends/trtllm.md
       - flashinfer_mla: backends/flashinfer-mla.md
       - ascend_fia: backends/ascend-fia.md
+      - platforms.md
       - support-matrix.md
       - measuring.md
       - writing-a-backend.md

@@ -20,15 +20,17 @@ from attnreg._errors import (
 )
 from attnreg._registry.hooks import hookimpl
 from attnreg._registry.plugin import Plugin
-from attnreg._registry.registry import LoadFailure, Registry
+from attnreg._registry.registry import Registry
 from attnreg._resolver.groups import Choice, Downgrade, Group, Offer, Rejection
 from attnreg._resolver.measurements import Measurements, Slowdowns
 from attnreg._resolver.plan import NoBackendError, Plan
 from attnreg._resolver.resolve import resolve
 from attnreg._specs.config import Config
 from attnreg._specs.device import Device
+from attnreg._specs.entry_points import LoadFailure
 from attnreg._specs.layers import AttentionSpec, Latent, Layer, Spec, StateSpec
 from attnreg._specs.modes import GraphMode, GraphSupport, resolve_mode
+from attnreg._specs.platforms import Platform
 from attnreg._specs.recurrences import CausalConv, GatedDelta, Mamba1, Mamba2, Recurrence
 from attnreg._specs.report import BackendInfo, CacheLayout, Need, Padding, Refusal, Support
 from attnreg._specs.state_tensor import StateTensor
@@ -152,6 +154,7 @@ __all__ = [
     "Piece",
     "Plan",
     "PlanError",
+    "Platform",
     "Plugin",
     "PluginError",
     "PreparedStep",

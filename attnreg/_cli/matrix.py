@@ -12,9 +12,9 @@ from attnreg._errors import ConfigError, describe
 from attnreg._matrix.evidence import read_reports
 from attnreg._matrix.markdown import to_markdown
 from attnreg._matrix.table import build_matrix
-from attnreg._registry.hooks import PROJECT
 from attnreg._registry.registry import Registry
 from attnreg._specs.device import Device
+from attnreg._specs.entry_points import is_built_in
 
 SAVED_REPORTS = Path("docs/verified")
 
@@ -39,12 +39,13 @@ def matrix(
         registry = Registry.discover()
         plugins = list(dict.fromkeys(registry[name] for name in backend) if backend else registry)
         if built_in:
-            plugins = [plugin for plugin in plugins if _is_ours(plugin.origin)]
-            registry.failures = [each for each in registry.failures if _is_ours(each.origin)]
+            plugins = [plugin for plugin in plugins if is_built_in(plugin.origin)]
+            registry.failures = [each for each in registry.failures if is_built_in(each.origin)]
         saved = read_reports(reports or [SAVED_REPORTS] * SAVED_REPORTS.is_dir())
         if not saved:
             note("note", "no saved report was found, so nothing is verified; --reports names some")
-        table = build_matrix(registry, plugins, saved, [*map(Device.named, device or ())])
+        devices = [*map(Device.named, device or ())]
+        table = build_matrix(registry, plugins, saved, devices, built_in=built_in)
     if check is None:
         show(table.to_json() if as_json else to_markdown(table))
         return
@@ -56,10 +57,6 @@ def matrix(
     if changes:
         note("stale", f"{check} differs from what attnreg matrix now prints")
         raise typer.Exit(1)
-
-
-def _is_ours(origin: str) -> bool:
-    return origin.endswith(f"({PROJECT})")
 
 
 def _changes(file: Path, current: str) -> list[str]:

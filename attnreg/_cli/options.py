@@ -12,7 +12,8 @@ from attnreg._errors import ConfigError
 from attnreg._registry.registry import Registry
 from attnreg._resolver.measurements import Measurements
 from attnreg._specs.config import EVERY_GROUP, Config
-from attnreg._specs.device import NAMED_DEVICES, Device
+from attnreg._specs.device import Device
+from attnreg._specs.platforms import installed_platforms
 
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 OnlyThese = Annotated[
@@ -22,7 +23,8 @@ MeasurementsFile = Annotated[
     typer.FileBinaryRead | None,
     typer.Option(metavar="FILE", help="Choose backends by what `attnreg bench --json` printed."),
 ]
-DEVICE_HELP = f"{', '.join(NAMED_DEVICES)}, or sm90, cuda:1 and the like. Detected unless given."
+_NAMED = ", ".join(device.name for device in installed_platforms().named_devices())
+DEVICE_HELP = f"{_NAMED}, or sm90, cuda:1 and the like. Detected unless given."
 
 
 def _backend_names(values: list[str]) -> dict[str, str]:

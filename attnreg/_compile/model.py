@@ -50,7 +50,7 @@ class CompiledModel:
         `by_request` names the inputs that have a row for each request.
         """
         started, config = time.perf_counter(), self._config
-        on_gpu = config.device.platform == "cuda" and config.step_tokens > 1
+        on_gpu = config.device.torch_type == "cuda" and config.step_tokens > 1
         tuned = {(key.tokens, key.variant) for key in graphs if on_gpu}
         largest = Rows(config.step_tokens, min(config.step_tokens, config.max_seqs))
         for variant in (None, *config.variants):

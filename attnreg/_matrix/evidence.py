@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from attnreg._errors import ConfigError
-from attnreg._specs.device import NAMED_DEVICES, Device
+from attnreg._specs.device import Device
 from attnreg._specs.modes import GraphSupport
+from attnreg._specs.platforms import installed_platforms
 from attnreg.kit import RanOn, Report, Status
 
 
@@ -41,7 +42,7 @@ def read_reports(places: Iterable[Path]) -> dict[str, Report]:
 
 def row_for(device: Device) -> Device:
     """The named device that `device` is one of, such as `h100`; failing that, itself."""
-    for named in NAMED_DEVICES.values():
+    for named in installed_platforms().named_devices():
         # An A1000 is no A100, while a 910B3 is a 910B.
         pattern = _letters(named.name) + (r"(?!0)" if named.name[-1].isdigit() else "")
         if named.matches(device) and re.search(pattern, _letters(device.name)):

@@ -7,13 +7,15 @@ from dataclasses import asdict, dataclass, replace
 from attnreg._errors import PlanError
 from attnreg._matrix.evidence import Evidence, row_for, weigh
 from attnreg._registry.plugin import Plugin
-from attnreg._registry.registry import LoadFailure, Registry
+from attnreg._registry.registry import Registry
 from attnreg._resolver.plan import NoBackendError
 from attnreg._resolver.resolve import make_plan
 from attnreg._specs.config import Config
-from attnreg._specs.device import NAMED_DEVICES, Device
+from attnreg._specs.device import Device
+from attnreg._specs.entry_points import LoadFailure
 from attnreg._specs.layers import Spec
 from attnreg._specs.modes import GraphMode, GraphSupport
+from attnreg._specs.platforms import installed_platforms
 from attnreg._specs.typical import TYPICAL_SPECS
 from attnreg.kit import Report
 from attnreg.kit._situations import SITUATIONS, main_kind, main_layer
@@ -82,12 +84,15 @@ def build_matrix(
     plugins: Sequence[Plugin],
     reports: Mapping[str, Report],
     devices: Sequence[Device] = (),
+    *,
+    built_in: bool = False,
 ) -> Matrix:
     """By default, its devices are the named ones and any other that a report comes from."""
     names = [plugin.name for plugin in plugins]
     reports = {file: report for file, report in reports.items() if report.backend in names}
     rows = {file: row_for(report.device) for file, report in reports.items()}
-    by_name = {each.name: each for each in devices or (*NAMED_DEVICES.values(), *rows.values())}
+    named = installed_platforms().named_devices(built_in=built_in)
+    by_name = {each.name: each for each in devices or (*named, *rows.values())}
     cells: list[Cell] = []
     for plugin in plugins:
         for device in by_name.values():
@@ -127,9 +132,7 @@ def _declared(
     except NoBackendError as error:
         reasons = error.groups[0].rejected[0].reasons
         # Once the platform or the kind is wrong, the features are beside the point.
-        in_bounds = (
-            config.device.platform in plugin.info.platforms and spec.kind in plugin.info.kinds
-        )
+        in_bounds = plugin.info.runs_on(config.device) and spec.kind in plugin.info.kinds
         return Cell(*place, reasons if in_bounds else reasons[:1])
     except PlanError as error:
         return Cell(*place, (str(error),))

@@ -20,6 +20,7 @@ from attnreg._metadata.padding import PaddedShape
 from attnreg._metadata.pinned import PinnedRing
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
+from attnreg._specs.device import Device
 
 
 class MetadataBuilder:
@@ -158,7 +159,9 @@ class MetadataBuilder:
 
 
 def _derivation(device: torch.device) -> Any:
-    if device.type == "cuda" and importlib.util.find_spec("triton"):
+    # The kernels read and write pinned memory, which has been shown to work on this platform alone.
+    is_cuda = device.type == "cuda" and Device.detect(device).platform == "cuda"
+    if is_cuda and importlib.util.find_spec("triton"):
         from attnreg._metadata.fused import FusedDerivation
 
         return FusedDerivation

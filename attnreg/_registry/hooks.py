@@ -46,4 +46,4 @@ def attnreg_build(context: Any) -> Any:
 
 @_hookspec
 def attnreg_driver(platform: str) -> Any:
-    """Return a graph `Driver` for a platform that has none built in, or `None`."""
+    """Return a graph `Driver` for a listed platform that has none of its own, or `None`."""

@@ -47,7 +47,7 @@ class Plugin:
         """
         info, platform = self.info, config.device.platform
         reasons = []
-        if platform not in info.platforms:
+        if not info.runs_on(config.device):
             reasons.append(f"runs on {' or '.join(info.platforms)}, not on {platform}")
         if spec.kind not in info.kinds:
             reasons.append(f"does not serve {spec.kind} layers")

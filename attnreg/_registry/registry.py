@@ -1,10 +1,6 @@
 """A set of backends by name."""
 
-import contextlib
-import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from importlib.metadata import EntryPoint, entry_points
 from typing import Self
 
 import pluggy
@@ -12,16 +8,9 @@ import pluggy
 from attnreg._errors import PluginError, describe
 from attnreg._registry.hooks import PROJECT
 from attnreg._registry.plugin import Plugin
+from attnreg._specs.entry_points import LoadFailure, load_each
+from attnreg._specs.platforms import installed_platforms
 from attnreg._specs.validate import normalize, suggest
-
-
-@dataclass(frozen=True)
-class LoadFailure:
-    """An entry point that gave no backend, and why."""
-
-    name: str
-    origin: str
-    cause: str
 
 
 class Registry:
@@ -44,17 +33,8 @@ class Registry:
     def discover(cls) -> Self:
         """A new registry of the `attnreg` entry points. One that fails stops no other."""
         registry = cls()
-        for entry in sorted(entry_points(group=PROJECT), key=_load_order):
-            origin = f"{entry.value} ({entry.dist.name})" if entry.dist else entry.value
-            try:
-                # Standard output may be carrying JSON.
-                with contextlib.redirect_stdout(sys.stderr):
-                    registry.register(entry.load(), origin=origin)
-            except KeyboardInterrupt:
-                raise
-            except BaseException as error:
-                cause = str(error) if isinstance(error, PluginError) else describe(error)
-                registry.failures.append(LoadFailure(normalize(entry.name), origin, cause))
+        failures = load_each(PROJECT, lambda each, origin: registry.register(each, origin=origin))
+        registry.failures = [*failures, *installed_platforms().failures]
         return registry
 
     def register(self, plugin: object, *, origin: str = "registered in code") -> Plugin:
@@ -83,11 +63,6 @@ class Registry:
 
     def __iter__(self) -> Iterator[Plugin]:
         return iter(self._plugins.values())
-
-
-def _load_order(entry: EntryPoint) -> tuple[bool, str, str]:
-    """Our own first, so that installing a plugin never changes what a known name means."""
-    return (entry.dist is None or entry.dist.name != PROJECT, entry.name, entry.value)
 
 
 def registry_or_installed(registry: Registry | None) -> Registry:

@@ -21,7 +21,7 @@ def runnable_plan(plan: Plan, registry: Registry, driver: Driver | None) -> Plan
     if not plan.groups:
         raise ConfigError("the plan has no attention or state layer, so there is nothing to run")
     # A driver for another kind of device is a double, and its owner answers for the machine.
-    if driver is None or driver.device.type == plan.config.device.platform:
+    if driver is None or driver.device.type == plan.config.device.torch_type:
         _check_machine(plan, registry, driver)
     plan = replace(plan, groups=tuple(_refresh(plan, group, registry) for group in plan.groups))
 

@@ -1,16 +1,17 @@
 """The device that a plan is made for: detected, or named on a machine that lacks it."""
 
 import re
-from dataclasses import dataclass
-from typing import Any, Self
+import warnings
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
-from attnreg._errors import ConfigError, PluginError, describe
-from attnreg._specs.validate import check_count, choose, use_plain_ints
+from attnreg._errors import AttnregWarning, ConfigError, PluginError, describe
+from attnreg._specs.validate import check_count, suggest, use_plain_ints
 
-PLATFORMS = ("cpu", "cuda", "npu")
-# Older NPU stacks have 2,048 streams and spend at least one on each graph.
-_NPU_MAX_GRAPHS = 1800
-# At least as many multiprocessors as any real chip has.
+if TYPE_CHECKING:
+    from attnreg._specs.platforms import Platforms
+
+# Buffers are sized for at least this many multiprocessors.
 _MOST_SMS = 192
 
 
@@ -20,9 +21,11 @@ class Device:
 
     Attributes:
         name: A label for people.
-        platform: The torch device type: `cpu`, `cuda` or `npu`.
-        capability: The CUDA compute capability as one number, such as 90; 0 elsewhere.
-        sm_count: CUDA multiprocessors; 0 elsewhere.
+        platform: The name of its `Platform`, such as `cpu`, `cuda` or `rocm`. For torch, use
+            `torch_device`.
+        capability: Its architecture as one number, in the platform's terms: 90 for SM90 on
+            `cuda`, 942 for gfx942 on `rocm`. 0 where the platform has none.
+        sm_count: Multiprocessors or compute units; 0 where the platform gives none.
         max_graphs: How many graphs the device can hold, where that is limited.
         detected: Whether this is the machine at hand. Only then are backends asked whether
             they are installed.
@@ -38,7 +41,8 @@ class Device:
     index: int | None = None
 
     def __post_init__(self) -> None:
-        choose("platform", self.platform, PLATFORMS)
+        # It need not be installed: a saved plan opens anywhere.
+        object.__setattr__(self, "platform", platform_name(self.platform))
         use_plain_ints(self)
         is_cuda = self.platform == "cuda"
         check_count("capability", self.capability, least=int(is_cuda))
@@ -50,20 +54,23 @@ class Device:
 
     @classmethod
     def named(cls, name: str) -> "Device":
-        """A known device such as `h100`, or a compute capability such as `sm90`.
+        """A known device such as `h100`, or an architecture such as `sm90`.
 
-        `cuda`, `cuda:1`, `npu` and so on stand for this machine's, which loads torch.
+        A platform's name, as in `cuda`, `cuda:1` or `npu`, stands for this machine's device, which
+        loads torch. As in torch, `cuda` is also a GPU of any platform that torch calls so.
         """
-        squeezed = re.sub(r"[-_ ]", "", str(name).lower())
-        if match := re.fullmatch(r"sm(\d{2,3})a?", squeezed):
-            return _cuda(f"sm{match[1]}", int(match[1]), _MOST_SMS)
-        if re.fullmatch(r"(cuda|npu)(:\d+)?", squeezed):
-            return cls.detect(str(name).lower().replace(" ", ""))
-        known = {each.replace("-", ""): each for each in NAMED_DEVICES}
-        try:
-            return NAMED_DEVICES[known.get(squeezed) or choose("device", name, NAMED_DEVICES)]
-        except ConfigError as error:
-            raise ConfigError(f"{error}, or a compute capability such as sm90") from None
+        platforms, squeezed = _platforms(), squeeze(str(name))
+        if device := platforms.find(squeezed):
+            return device
+        text = str(name).lower().replace(" ", "")
+        kind = text.partition(":")[0]
+        if any(kind in (each.name, each.torch_type) for each in platforms.by_name.values()):
+            return cls.detect(text)
+        known = suggest(str(name), [device.name for device in platforms.named_devices()])
+        raise ConfigError(
+            f"unknown device {name!r}; {known}, or a compute capability such as sm90"
+            + platforms.trouble
+        )
 
     @classmethod
     def detect(cls, device: object = None) -> Self:
@@ -71,48 +78,50 @@ class Device:
 
         This loads torch.
         """
-        torch = _load_torch()
+        torch, platforms = _load_torch(), _platforms()
         default = torch.accelerator.current_accelerator(check_available=True)
+        torch_types = {each.torch_type for each in platforms.by_name.values()}
         if device is None:
-            device = default if default and default.type in ("cuda", "npu") else "cpu"
+            device = default if default and default.type in torch_types else "cpu"
+            if default and device == "cpu" and platforms.failures:
+                message = f"using the CPU, as no platform has {default.type} devices"
+                warnings.warn(message + platforms.trouble, AttnregWarning, stacklevel=2)
+        kind, colon, number = str(device).partition(":")
+        torch_type = platforms.by_name[kind].torch_type if kind in platforms.by_name else kind
         try:
-            where = torch.device(str(device))
+            where = torch.device(torch_type + colon + number)
         except RuntimeError:  # torch does not know `npu` until torch_npu is loaded
-            raise ConfigError(f"torch finds no {device} device on this machine") from None
-        if where.type == "cpu":
-            return cls(name="cpu", platform="cpu", detected=True)
-        if default is None or default.type != where.type:
-            raise ConfigError(f"torch finds no {where.type} device on this machine")
-        # Read from the text, since torch wraps a large index around.
-        index = None if where.index is None else int(str(device).partition(":")[2])
-        if index is not None and index >= (count := torch.accelerator.device_count()):
-            raise ConfigError(f"torch finds no {device} on this machine, which has {count}")
-        if where.type == "cuda" and torch.version.hip:
+            hint = "" if kind in platforms.by_name else ", and no plugin adds that platform"
             raise ConfigError(
-                "this torch is built for AMD GPUs (ROCm), which attnreg does not support; "
-                "name another device, such as cpu"
+                f"torch finds no {device} device on this machine{hint}{platforms.trouble}"
+            ) from None
+        index = None
+        if where.type != "cpu":
+            if default is None or default.type != where.type:
+                raise ConfigError(f"torch finds no {kind} device on this machine")
+            index = int(number) if number else None  # torch wraps a large index around
+            if index is not None and index >= (count := torch.accelerator.device_count()):
+                raise ConfigError(f"torch finds no {device} on this machine, which has {count}")
+        found = platforms.detect(where)
+        if found is None:
+            raise ConfigError(
+                f"no installed platform knows this machine's {where.type} device; attnreg has "
+                f"{', '.join(platforms.by_name)}, and a plugin can add another{platforms.trouble}"
             )
-        if where.type == "cuda":
-            gpu = torch.cuda.get_device_properties(where)
-            return cls(
-                name=gpu.name,
-                platform="cuda",
-                capability=10 * gpu.major + gpu.minor,
-                sm_count=gpu.multi_processor_count,
-                detected=True,
-                index=index,
-            )
-        if where.type == "npu":
-            name = torch.get_device_module(where).get_device_name(where)
-            return cls(
-                name=name, platform="npu", max_graphs=_NPU_MAX_GRAPHS, detected=True, index=index
-            )
-        raise ConfigError(f"attnreg runs on cpu, cuda and npu devices, not on {where.type}")
+        if kind not in (where.type, found.platform):
+            raise ConfigError(f"this machine has {found.name}, which is no {kind} device")
+        return cls(**vars(replace(found, detected=True, index=index)))
+
+    @property
+    def torch_type(self) -> str:
+        """Its type in torch, such as `cuda`. That is its platform's to say, if it is installed."""
+        platform = _platforms().by_name.get(self.platform)
+        return platform.torch_type if platform else self.platform
 
     @property
     def torch_device(self) -> str:
         """Its name in torch, such as `cuda` or `cuda:1`."""
-        return self.platform if self.index is None else f"{self.platform}:{self.index}"
+        return self.torch_type if self.index is None else f"{self.torch_type}:{self.index}"
 
     @property
     def max_sm_count(self) -> int:
@@ -134,20 +143,18 @@ def _load_torch() -> Any:
     return torch
 
 
-def _cuda(name: str, capability: int, sm_count: int) -> Device:
-    return Device(name=name, platform="cuda", capability=capability, sm_count=sm_count)
+def _platforms() -> "Platforms":
+    from attnreg._specs.platforms import installed_platforms  # which is made of devices
+
+    return installed_platforms()
 
 
-NAMED_DEVICES = {
-    device.name: device
-    for device in (
-        Device(name="cpu", platform="cpu"),
-        _cuda("a100", 80, 108),
-        _cuda("rtx4090", 89, 128),
-        _cuda("h100", 90, 132),
-        _cuda("h200", 90, 132),
-        _cuda("b200", 100, 148),
-        _cuda("rtx5090", 120, 170),
-        Device(name="ascend-910b", platform="npu", max_graphs=_NPU_MAX_GRAPHS),
-    )
-}
+def platform_name(name: object) -> str:
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
+        raise ConfigError(f"a platform's name is letters, digits and '_', not {name!r}")
+    return name.lower()
+
+
+def squeeze(name: str) -> str:
+    """A device's name is read in any letter case, and with any separators."""
+    return re.sub(r"[-_ ]", "", name.lower())

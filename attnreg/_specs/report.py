@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from attnreg._errors import ConfigError
+from attnreg._specs.device import Device
 from attnreg._specs.layers import KINDS
 from attnreg._specs.modes import GraphSupport
 from attnreg._specs.validate import check_count, check_strings, choose, normalize, use_plain_ints
@@ -32,7 +33,8 @@ class BackendInfo:
             `channel_decay` and `drafts` (rejected drafts are taken back).
         runs_mixers: For state layers, whether it runs a model's own mixer. It is then also offered
             the layers whose recurrence it does not list, with the name taken off their spec.
-        platforms: The torch device types that it runs on.
+        platforms: The names of the platforms that it runs on. `cuda` is NVIDIA's alone.
+        portable: Whether it is plain torch, and so runs on every other platform too.
         libraries: Distributions whose versions a check report should name.
         interpreted_on: Platforms on which an interpreter runs its kernels. Check reports say so.
     """
@@ -43,6 +45,7 @@ class BackendInfo:
     kinds: Collection[str] = ("full",)
     features: Collection[str] = ()
     platforms: Collection[str] = ("cpu", "cuda", "npu")
+    portable: bool = False
     libraries: Collection[str] = ()
     interpreted_on: Collection[str] = ()
     runs_mixers: bool = True
@@ -56,6 +59,10 @@ class BackendInfo:
             values = sorted(values) if isinstance(values, set | frozenset) else values
             object.__setattr__(self, name, check_strings(name, values))
         object.__setattr__(self, "kinds", tuple(choose("kind", each, KINDS) for each in self.kinds))
+
+    def runs_on(self, device: Device) -> bool:
+        """Whether the device's platform is within its bounds."""
+        return self.portable or device.platform in self.platforms
 
 
 class Padding(enum.StrEnum):

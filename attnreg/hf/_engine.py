@@ -207,7 +207,7 @@ class Engine:
 
     def _resolve(self, model: AdaptedModel) -> Plan:
         config = make_config(model, self._options, self._job)
-        if self._driver is None and config.device.platform != model.device.type:
+        if self._driver is None and config.device.torch_type != model.device.type:
             raise ConfigError(f"device is {config.device.name}, and the model is on {model.device}")
         if model.device.type != "cpu" and config.device.index not in (None, model.device.index):
             wanted = config.device.torch_device

@@ -104,8 +104,8 @@ class _Subject:
         self._plugin, self._driver, self._thorough = self._registry[backend], driver, thorough
         if not isinstance(device, Device):
             device = Device.detect() if device is None else Device.named(device)
-        platform = _platform_of(driver) if driver else device.platform
-        self._is_double = platform != device.platform
+        platform = _platform_of(driver) if driver else device.torch_type
+        self._is_double = platform != device.torch_type
         self._device, self._absence = (device, None) if self._is_double else _find(device)
         self._survey = Survey(
             self._plugin, self._registry, self._device, on_cpu=platform == "cpu", thorough=thorough

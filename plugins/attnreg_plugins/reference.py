@@ -12,6 +12,7 @@ def attnreg_backend() -> BackendInfo:
         contract=2,
         kinds=("full", "sliding", "chunked", "mla"),
         features=("soft_cap", "sinks", "temperature", "fp8_kv", "tensor_scales"),
+        portable=True,
     )
 
 

@@ -12,6 +12,7 @@ def attnreg_backend() -> BackendInfo:
         contract=2,
         kinds=("state",),
         features=("causal_conv", "mamba1", "mamba2", "gated_delta", "channel_decay", "drafts"),
+        portable=True,
     )
 
 
@@ -31,7 +32,7 @@ def attnreg_report(config: Config, spec: StateSpec) -> Support:
         GraphSupport.UNIFORM_BATCH,
         "prefills run request by request",
         priority=10,
-        last_resort=config.device.platform == "cuda",
+        last_resort=config.device.platform != "npu",
         needs=(Need.HOST_LENGTHS,),
     )
 

@@ -27,7 +27,7 @@ def attnreg_backend() -> BackendInfo:
         contract=2,
         kinds=("full", "sliding", "chunked", "mla"),
         features=("soft_cap", "sinks", "temperature", "fp8_kv", "tensor_scales"),
-        platforms=("cuda", "cpu"),
+        platforms=("cuda", "rocm", "cpu"),
         libraries=("triton",),
         interpreted_on=("cpu",),
     )
@@ -35,18 +35,21 @@ def attnreg_backend() -> BackendInfo:
 
 @hookimpl
 def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
-    on_gpu, capability = config.device.platform == "cuda", config.device.capability
+    platform, capability = config.device.platform, config.device.capability
     reasons = []
-    if on_gpu and capability < 80:
+    if platform == "cuda" and capability < 80:
         reasons.append(f"needs SM80 or newer, not SM{capability}")
-    if on_gpu and capability < 89 and config.kv_dtype == "float8_e4m3fn":
+    if platform == "cuda" and capability < 89 and config.kv_dtype == "float8_e4m3fn":
         reasons.append(f"an e4m3 cache needs SM89 or newer, not SM{capability}; e5m2 works")
+    if platform == "rocm" and capability != 942:
+        reasons.append("of AMD's GPUs, its tiles are sized for gfx942 alone")
     if not spec.latent and spec.head_dim > MAX_HEAD_DIM:
         reasons.append(f"head size {spec.head_dim} is above {MAX_HEAD_DIM}")
     if spec.latent and (spec.latent.rank > MAX_LATENT[0] or spec.latent.rope_dim > MAX_LATENT[1]):
         reasons.append("the latent is wider than {} + {}".format(*MAX_LATENT))
-    if on_gpu and not reasons and not fits(config, spec):
-        reasons.append(f"{config.dtype} heads this wide exceed SM{capability}'s shared memory")
+    if platform != "cpu" and not reasons and not fits(config, spec):
+        chip = f"{'gfx' if platform == 'rocm' else 'SM'}{capability}"
+        reasons.append(f"{config.dtype} heads this wide exceed {chip}'s shared memory")
     if reasons:
         return Refusal(*reasons)
     return Support(
@@ -74,7 +77,7 @@ def attnreg_unavailable(config: Config) -> str | None:
         import triton
     except ImportError as error:
         return f"Triton cannot be imported ({error}): pip install triton"
-    if config.device.platform == "cuda":
+    if config.device.platform != "cpu":
         return None
     if config.dtype == "bfloat16":
         return "Triton's interpreter, which runs it on the CPU, cannot compute in bfloat16"

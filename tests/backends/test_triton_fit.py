@@ -13,6 +13,7 @@ from tests.support.cross_compile import compile_kernels
     ("device", "shared_kib", "spec", "kv_dtype"),
     [
         ("rtx4090", 99, heads(8, 1, 256, soft_cap=30.0), "e5m2"),
+        ("mi300x", 64, heads(8, 1, 256, soft_cap=30.0), "fp8"),
         ("b200", 227, heads(16, 16, 192, latent=Latent(512, 64)), "auto"),
     ],
 )

@@ -42,6 +42,8 @@ def install(monkeypatch):
         ("cpu", "reference state triton triton_state"),
         ("A100", "flashinfer flashinfer_mla reference state triton triton_state"),
         ("h100", "flashinfer flashinfer_mla reference state triton triton_state trtllm"),
+        ("mi300x", "reference state triton"),
+        ("max-1550", "reference state"),
         ("sm75", "reference state"),
         ("ascend_910b", "ascend_fia reference state"),
     ],

@@ -79,12 +79,9 @@ def test_an_index_that_the_machine_lacks_is_refused(name):
 
 
 @pytest.mark.usefixtures("two_gpus")
-@pytest.mark.parametrize("device", [None, "cuda", "cuda:1"])
-def test_an_amd_gpu_is_not_taken_for_nvidias(monkeypatch, device):
-    monkeypatch.setattr(torch.version, "hip", "7.0")
-    with pytest.raises(ConfigError, match="built for AMD GPUs"):
-        Device.detect(device)
-    assert Device.detect("cpu").platform == "cpu"
+def test_an_nvidia_gpu_is_not_taken_for_amds():
+    with pytest.raises(ConfigError, match="this machine has H100, which is no rocm device"):
+        Device.named("rocm")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -14,13 +15,27 @@ from tests.support.toy import Engine
 
 def targeting(device):
     """A scope in which a kernel's `warmup` compiles it for the named device."""
-    capability = Device.named(device).capability
+    device = Device.named(device)
+    target = GPUTarget("cuda", device.capability, 32)
+    if device.platform == "rocm":
+        target = GPUTarget("hip", f"gfx{device.capability}", 64)
     driver = SimpleNamespace(
-        get_current_device=lambda: f"sm{capability}",
+        get_current_device=lambda: f"{device.platform}{device.capability}",
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_target=lambda: target,
     )
     return mock.patch.object(type(triton.runtime.driver), "active", driver)
+
+
+def overlap_options(device):
+    """What `launch` adds to its options, given what torch says of that GPU."""
+    is_amd = device.platform == "rocm"
+    version = divmod(device.capability // 10 if is_amd else device.capability, 10)
+    with (
+        mock.patch.object(torch.version, "hip", "7.0" if is_amd else None),
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=version),
+    ):
+        return launch._overlap_options.__wrapped__(0)
 
 
 def compile_kernels(spec, device, steps=(), **options):
@@ -31,10 +46,10 @@ def compile_kernels(spec, device, steps=(), **options):
     kernels = {}
 
     def compile_only(kernel, grid, *args, OVERLAP, **meta):
-        compiled = kernel.warmup(*args, grid=grid, OVERLAP=capability >= 90, **meta)
+        compiled = kernel.warmup(*args, grid=grid, **overlap, **meta)
         kernels[compiled.hash] = compiled
 
-    capability = Device.named(device).capability
+    overlap = overlap_options(Device.named(device))
     with targeting(device), mock.patch.object(launch, "interpret", compile_only):
         options = {"dtype": "bfloat16", "page_size": 16, "mode": "NONE", **options}
         runner = {"driver": RecordedDriver()}

@@ -19,7 +19,7 @@ class PaddedEngine:
         self.plan = plan = plan_for([spec], self.registry, **{"mode": "FULL", **options})
         memory = {"num_pages": PAGES, "scratch_page": 0, "shared_decodes": shared_decodes}
         self.group = GroupRuntime(plan, **memory, registry=self.registry)
-        self.device, self.dtype = plan.config.device.platform, getattr(torch, plan.config.dtype)
+        self.device, self.dtype = plan.config.device.torch_type, getattr(torch, plan.config.dtype)
         ints, floats = ({"dtype": t, "device": self.device} for t in (torch.int32, self.dtype))
         self.kv = torch.zeros(PAGES, plan.page_size, spec.cache_heads, 2 * spec.key_dim, **floats)
         self.table, self.seq_lens = torch.zeros(REQUESTS, 10, **ints), torch.zeros(REQUESTS, **ints)

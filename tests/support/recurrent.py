@@ -104,7 +104,7 @@ class Engine:
         options = {"max_tokens": 160, "max_seq_len": 512, "mode": "NONE", **options}
         self.plan = plan = plan_for([StateSpec.of(recurrence)], **options)
         runner, dtype = runner or {}, getattr(torch, plan.config.dtype)
-        device = runner["driver"].device if "driver" in runner else plan.config.device.platform
+        device = runner["driver"].device if "driver" in runner else plan.config.device.torch_type
         self.layer = Layer(recurrence, dtype, device)
         self.cache = attnreg.Cache.allocate(plan, 1, device=device)
         inputs = {"x": TokenInput(dtype, (self.layer.width,))}

@@ -119,7 +119,7 @@ class Engine:
         config = plan.config
         driver = (runner or {}).get("driver")
         self.dtype = getattr(torch, config.dtype)
-        self.device = driver.device if driver else config.device.platform
+        self.device = driver.device if driver else config.device.torch_type
         self.model = Toy(layers, self.dtype, self.device)
         self.num_pages = config.max_seqs * -(-config.max_seq_len // plan.page_size)
         cache = attnreg.Cache.allocate(plan, self.num_pages, device=self.device)

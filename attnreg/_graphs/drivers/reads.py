@@ -18,7 +18,7 @@ def forbid_host_reads(device: torch.device) -> Iterator[None]:
     """A scope in which a read raises. The error leaves it as a `HostReadError`."""
     try:
         # A device's own check also sees blocking uploads, and the reads inside an operator.
-        with watch(Watcher()) if device.type == "cpu" else _syncs(device, "error"):
+        with _syncs(device, "error") if _reports_syncs(device) else watch(Watcher()):
             yield
     except Exception as error:
         if is_host_read(error) and not isinstance(error, HostReadError):
@@ -33,8 +33,12 @@ def is_host_read(error: Exception) -> bool:
 
 def with_host_reads(device: torch.device, function: Callable[[], R]) -> R:
     """Make one call to which the scope does not apply."""
-    with contextlib.nullcontext() if device.type == "cpu" else _syncs(device, "default"):
+    with _syncs(device, "default") if _reports_syncs(device) else contextlib.nullcontext():
         return opaque(function)
+
+
+def _reports_syncs(device: torch.device) -> bool:
+    return hasattr(torch.get_device_module(device), "set_sync_debug_mode")
 
 
 @contextlib.contextmanager

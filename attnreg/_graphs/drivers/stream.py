@@ -73,8 +73,11 @@ class StreamDriver(Driver):
     def begin(self) -> None:
         self._pool = self._pool or self._new_pool()
         self._graphs.append(self._graph_type())
+        self._begin_capture(self._graphs[-1])
+
+    def _begin_capture(self, graph: Any) -> None:
         # Other threads, such as a collective library's watchdog, may use the device meanwhile.
-        self._graphs[-1].capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
 
     def end(self, *, run: bool = False) -> Graph:
         self._graphs[-1].capture_end()

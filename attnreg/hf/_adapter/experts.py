@@ -32,7 +32,7 @@ def _best_form(weights: list[torch.Tensor], copies: int) -> str | None:
 
 def _groups_without_reading(weight: torch.Tensor) -> bool:
     """Elsewhere `grouped_mm` is a loop that reads the groups' sizes back to the host."""
-    if not weight.is_cuda:
+    if not weight.is_cuda or torch.version.hip:  # an AMD GPU's major version can be 9 too
         return weight.is_cpu
     major, _ = torch.cuda.get_device_capability(weight.device)
     return weight.dtype == torch.bfloat16 and major in (9, 10)

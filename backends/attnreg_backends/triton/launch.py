@@ -25,8 +25,7 @@ def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **option
     if first.is_cpu:
         opaque(interpret, kernel, (programs,), first, *args, OVERLAP=False, **options)
     else:
-        overlap = _can_overlap(first.get_device())
-        kernel[(programs,)](first, *args, OVERLAP=overlap, launch_pdl=overlap, **options)
+        kernel[(programs,)](first, *args, **_overlap_options(first.get_device()), **options)
 
 
 @triton.jit
@@ -38,8 +37,11 @@ def await_inputs(OVERLAP: tl.constexpr):
 
 
 @functools.cache
-def _can_overlap(device: int) -> bool:
-    return torch.cuda.get_device_capability(device) >= (9, 0)
+def _overlap_options(device: int) -> dict[str, bool]:
+    # Triton's AMD target refuses `launch_pdl` even when it is false.
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (9, 0):
+        return {"OVERLAP": False}
+    return {"OVERLAP": True, "launch_pdl": True}
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

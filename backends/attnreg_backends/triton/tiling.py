@@ -164,6 +164,8 @@ class _Fit:
 
 def shared_bytes(device: Device) -> int:
     """The shared memory that one program may have."""
+    if device.platform == "rocm":
+        return 64 * 1024
     return 1024 * _SHARED_KIB.get(device.capability, _LEAST_SHARED_KIB)
 
 
