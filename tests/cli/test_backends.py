@@ -39,9 +39,9 @@ def install(monkeypatch):
 @pytest.mark.parametrize(
     ("device", "running"),
     [
-        ("cpu", "reference state triton triton_state"),
-        ("A100", "flashinfer flashinfer_mla reference state triton triton_state"),
-        ("h100", "flashinfer flashinfer_mla reference state triton triton_state trtllm"),
+        ("cpu", "flex reference state triton triton_state"),
+        ("A100", "flashinfer flashinfer_mla flex reference state triton triton_state"),
+        ("h100", "flashinfer flashinfer_mla flex reference state triton triton_state trtllm"),
         ("mi300x", "reference state triton"),
         ("max-1550", "reference state"),
         ("sm75", "reference state"),

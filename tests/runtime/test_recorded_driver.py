@@ -102,3 +102,21 @@ def test_a_parameter_s_data_can_be_taken_during_capture():
     weight.fill_(3)
     graph.replay()
     assert out.tolist() == [6, 6]
+
+
+def test_an_opaque_call_may_use_a_function_mode_of_its_own():
+    class Doubles(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return 2 * func(*args, **(kwargs or {}))
+
+    def kernel(values):
+        with Doubles():
+            return torch.neg(values)
+
+    driver, values = RecordedDriver(), torch.ones(1)
+    driver.begin()
+    result = opaque(kernel, values)
+    with pytest.raises(HostReadError):
+        values.tolist()  # the driver's own mode is back
+    driver.end()
+    assert result.tolist() == [-2]

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _pop_mode_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from attnreg._errors import HostReadError
@@ -61,7 +61,10 @@ def opaque(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         return function(*args, **kwargs)
     token = _watcher.set(None)
     try:
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with _disable_current_modes(), contextlib.ExitStack() as lifted:
+            # Modes are lifted and not disabled, as the function may use its own.
+            while torch._C._len_torch_function_stack():
+                lifted.enter_context(_pop_mode_temporarily())
             return watcher.call(function, args, kwargs)
     finally:
         _watcher.reset(token)
