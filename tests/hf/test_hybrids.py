@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from attnreg import AttnregWarning, GraphMode, ModelError, Need, Registry, Support
+from attnreg import AttnregWarning, Batch, GraphMode, ModelError, Need, Registry, Support
 from attnreg.hf import Engine, generate, layer_specs
 from attnreg_backends.state import StateBackend
 from attnreg_plugins import reference, state
@@ -144,3 +144,12 @@ def test_a_state_backend_of_contract_1_still_gets_a_mixer(family):
     with pytest.warns(AttnregWarning, match="older is given the model's own mixer"):
         assert run(model, registry=registry).token_ids == expected
     assert calls
+
+
+def test_a_bfloat16_model_with_a_float32_residual_stream():
+    model, prompt = tiny_model("mamba2", residual_in_fp32=True).bfloat16(), [5, 9, 33]
+    with Engine(model, mode="NONE", max_seqs=1, max_tokens=8, max_seq_len=16) as engine:
+        assert engine.plan.groups[0].spec.recurrence.name == "mamba2"
+        logits = engine.step(Batch([3], [0], state_slots=[0]), prompt)
+    expected = model(torch.tensor([prompt])).logits[0]
+    assert ((logits - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.05

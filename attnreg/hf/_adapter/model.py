@@ -153,11 +153,15 @@ class AdaptedModel:
                 f"transformers' cache for layers {sorted(found)}"
             )
 
+    def _mixer_input(self) -> torch.Tensor:
+        """A sample. Some models keep their residual stream, and so their output, in float32."""
+        return self._baseline.hidden.to(self.dtype)
+
     def _name_mixers(self) -> dict[torch.nn.Module, NamedMixer]:
-        named, causes = {}, {}
+        named, causes, hidden = {}, {}, self._mixer_input()
         for module, mixer in self._baseline.mixers.items():
             try:
-                named[module] = name_mixer(module, mixer.layer, mixer.spec, self._baseline.hidden)
+                named[module] = name_mixer(module, mixer.layer, mixer.spec, hidden)
             except UnknownRecurrence as cause:
                 causes[module] = (
                     f"{type(module).__name__} is no recurrence that attnreg knows: {cause}"
@@ -169,7 +173,7 @@ class AdaptedModel:
         return named
 
     def _use_own_code(self, modules: list[torch.nn.Module]) -> None:
-        mixers, hidden = {m: self._baseline.mixers[m] for m in modules}, self._baseline.hidden
+        mixers, hidden = {m: self._baseline.mixers[m] for m in modules}, self._mixer_input()
         self.mixers |= {mixer.layer: mixer for mixer in mixers.values()}
         for kind, module in {type(module): module for module in mixers}.items():
             if mixers[module].resumes(hidden):
