@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -10,7 +11,6 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
 
 from attnreg._contract.backend import Mixer
 from attnreg._contract.driver import Driver
@@ -36,28 +36,33 @@ class Survey(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._driver, self._mixers = driver, mixers
-        self._is_weight = WeakIdKeyDictionary()
+        self._seen: dict[int, tuple[weakref.ref[torch.Tensor], bool]] = {}
         self._is_in_graph = True
         self.modules: dict[int, nn.Module] = {}
         self.note([state for _, state in mixers.values()], is_weight=False)
 
     @property
     def weights(self) -> list[torch.Tensor]:
-        return [tensor for tensor, is_weight in self._is_weight.items() if is_weight]
+        found = (get() for get, is_weight in self._seen.values() if is_weight)
+        return [tensor for tensor in found if tensor is not None]
 
     def run(self, forward: Callable[..., Any], arguments: Mapping[str, Any], requests: int) -> None:
         """One pass, in which no backend runs."""
-        self.note(arguments, is_weight=False)
+        self.note(dict(arguments), is_weight=False)
         context, capture = _MixersOnly(requests, self._mixers), _NoGraphs(self._driver, self)
         with torch.inference_mode(), set_forward_context(context), _uncompiled(), capture, self:
             forward(**arguments)
 
     def note(self, values: object, is_weight: bool) -> None:
-        for value in tree_leaves(values):
-            if isinstance(value, torch.Tensor) and value not in self._is_weight:
-                self._is_weight[value] = is_weight
+        """This runs for every operator, and torch's pytrees would take most of the pass."""
+        if isinstance(values, torch.Tensor):
+            if (known := self._seen.get(id(values))) is None or known[0]() is not values:
+                self._seen[id(values)] = weakref.ref(values), is_weight
                 if is_weight:
                     self._note_modules()
+        elif isinstance(values, list | tuple | dict):
+            for value in values.values() if isinstance(values, dict) else values:
+                self.note(value, is_weight)
 
     def _note_modules(self) -> None:
         """Read them off the stack: a global hook would miss `forward`, and reach other threads."""
@@ -94,10 +99,10 @@ class _NoGraphs(Capture):
         self._survey = survey
 
     def eager(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._survey.note((args, kwargs), is_weight=True)
+        self._survey.note(tree_leaves((args, kwargs)), is_weight=True)
         with self._survey.between_graphs():
             results = function(*args, **kwargs)
-        self._survey.note(results, is_weight=False)
+        self._survey.note(tree_leaves(results), is_weight=False)
         return results
 
     def layer(self, function: Callable[..., None], out: torch.Tensor, *args: Any) -> None:

@@ -74,10 +74,11 @@ def test_a_key_that_transformers_would_ignore_stops_the_model(generate, tmp_path
 
 def test_random_weights_are_seeded_and_warnings_leave_the_json_alone(generate, config_file):
     common = (config_file, "abc", "--random-weights", "--max-new-tokens", 3, "--json")
-    (_, eager, _), (_, full, err) = (generate(*common, "--mode", each) for each in ("none", "full"))
+    _, eager, _ = generate(*common, "--mode", "none")
+    _, full, err = generate(*common, "--no-piecewise")
     assert json.loads(eager)["token_ids"] == json.loads(full)["token_ids"]
-    assert json.loads(full)["mode"] == "FULL_AND_PIECEWISE"
-    assert "warning: FULL was downgraded" in err
+    assert json.loads(full)["mode"] == "FULL_DECODE_ONLY"
+    assert "warning: FULL_AND_PIECEWISE was downgraded" in err
 
 
 @pytest.mark.parametrize(
@@ -88,7 +89,7 @@ def test_random_weights_are_seeded_and_warnings_leave_the_json_alone(generate, c
         (["--backend", "refrence"], "did you mean reference"),
         (["--max-new-tokens", -1], "max_new_tokens must be"),
         (["--max-seq-len", 8], "max_seq_len is 8"),
-        (["--speculative-tokens", 2], "cannot speculate"),
+        (["--speculative-tokens", 256], "speculative_tokens must be"),
         (["--chat"], "needs a tokenizer with a chat template"),
         ([""], "prompts[1] is empty"),
     ],
