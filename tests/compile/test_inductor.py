@@ -35,7 +35,8 @@ def test_inductors_pieces_are_what_is_replayed(family, monkeypatch):
     with Engine(model, fit=(PROMPTS, 6), **OPTIONS) as engine:
         runs, stats, started = compiler.runs, engine.runner.stats, dynamo_compiles()
         result = engine.generate(PROMPTS, max_new_tokens=6)
-        pieces = 1 + sum(len(group.layers) for group in engine.plan.groups)
+        calls = {"full": 1, "state": 2}  # a Mamba layer's convolution, and then its scan
+        pieces = 1 + sum(len(g.layers) * calls[g.spec.kind] for g in engine.plan.groups)
         assert compiler.runs - runs == pieces * sum(result.steps.values())
         engine.runner.verify()
     assert result.token_ids == greedy(model, PROMPTS, 6)
