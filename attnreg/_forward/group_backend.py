@@ -55,14 +55,17 @@ class GroupBackend:
     @property
     def has_replay_hook(self) -> bool:
         """Whether the backend does anything on the host before a replay."""
-        hooks = (self._backend.replay, self._backend.fill)
-        return [getattr(hook, "__func__", hook) for hook in hooks] != [Backend.replay, Backend.fill]
+        return not self._inherits(Backend, "replay", "fill")
 
     @property
     def has_default_write(self) -> bool:
         """Whether the backend stores all new keys and values, in torch, before it attends."""
-        hooks = (self._backend.forward, getattr(self._backend, "write", None))
-        defaults = [AttentionBackend.forward, AttentionBackend.write]
+        return self._inherits(AttentionBackend, "forward", "write")
+
+    def _inherits(self, base: type, *names: str) -> bool:
+        """Whether each of these methods is still the one of `base`."""
+        hooks = (getattr(self._backend, name, None) for name in names)
+        defaults = [getattr(base, name) for name in names]
         return [getattr(hook, "__func__", hook) for hook in hooks] == defaults
 
     def view(self, kv: KVCache) -> KVCache:

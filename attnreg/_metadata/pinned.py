@@ -73,7 +73,5 @@ class _Bank:
         self.outgrown.append(self.words)  # the device may have yet to read it
         with torch.inference_mode(False):
             memory = self._driver.host_buffer(4 * words)
-            self.words, self.bytes = (
-                memory.view(torch.int32),
-                opaque(torch.Tensor.numpy, memory),
-            )  # no read of the device
+            self.words = memory.view(torch.int32)
+            self.bytes = opaque(torch.Tensor.numpy, memory)  # no read of the device

@@ -8,9 +8,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from attnreg._errors import ConfigError
-from attnreg._resolver.storage import read_spec
+from attnreg._resolver.storage import read_config, read_spec
 from attnreg._specs.config import Config
-from attnreg._specs.device import Device
 from attnreg._specs.layers import Spec
 from attnreg._specs.saved import read_saved
 from attnreg._specs.validate import check_count, check_flag, check_positive
@@ -138,7 +137,7 @@ class Measurements:
 
 def _from_record(record: dict[str, Any]) -> Measurements:
     return Measurements(
-        config=Config(**{**record["config"], "device": Device(**record["config"]["device"])}),
+        config=read_config(record["config"]),
         specs=tuple(map(read_spec, record["groups"])),
         results=tuple(Timing(**each) for each in record["results"]),
         untimed=tuple(Untimed(**each) for each in record["untimed"]),

@@ -42,8 +42,12 @@ def read_plan_fields(text: str | bytes) -> dict[str, Any]:
     return read_saved(text, SCHEMA, _plan_fields, refusal="cannot read the saved plan")
 
 
+def read_config(record: dict[str, Any]) -> Config:
+    return Config(**{**record, "device": Device(**record["device"])})
+
+
 def _plan_fields(record: dict[str, Any]) -> dict[str, Any]:
-    config = Config(**{**record["config"], "device": Device(**record["config"]["device"])})
+    config = read_config(record["config"])
     page_size, num_layers = record["page_size"], record["num_layers"]
     check_count("page_size", page_size, most=LIMITS["page_size"])
     check_count("num_layers", num_layers, most=MAX_LAYERS)

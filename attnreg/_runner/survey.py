@@ -16,6 +16,7 @@ from attnreg._contract.backend import Mixer
 from attnreg._contract.driver import Driver
 from attnreg._forward.context import NoCache, set_forward_context
 from attnreg._graphs.capture import Capture, outside_capture
+from attnreg._graphs.tensors import tensors_in
 
 # A graph holds no address of a tensor that is asked only these.
 _DESCRIPTIONS = [getattr(torch.Tensor, name).__get__ for name in ("dtype", "device")]
@@ -54,15 +55,11 @@ class Survey(TorchFunctionMode):
             forward(**arguments)
 
     def note(self, values: object, is_weight: bool) -> None:
-        """This runs for every operator, and torch's pytrees would take most of the pass."""
-        if isinstance(values, torch.Tensor):
-            if (known := self._seen.get(id(values))) is None or known[0]() is not values:
-                self._seen[id(values)] = weakref.ref(values), is_weight
+        for tensor in tensors_in(values):
+            if (known := self._seen.get(id(tensor))) is None or known[0]() is not tensor:
+                self._seen[id(tensor)] = weakref.ref(tensor), is_weight
                 if is_weight:
                     self._note_modules()
-        elif isinstance(values, list | tuple | dict):
-            for value in values.values() if isinstance(values, dict) else values:
-                self.note(value, is_weight)
 
     def _note_modules(self) -> None:
         """Read them off the stack: a global hook would miss `forward`, and reach other threads."""

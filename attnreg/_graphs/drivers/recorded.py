@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import torch
 
 from attnreg._contract.driver import Driver, Graph
 from attnreg._graphs.drivers.watch import Watcher, opaque, watch
+from attnreg._graphs.tensors import tensors_in
 from attnreg._versions import warn_if_untested
 
 R = TypeVar("R")
@@ -91,9 +92,9 @@ class _Recorder(Watcher):
             return function(*args, **kwargs)
         arguments = _map(self._freeze, (args, kwargs))
         result = function(*args, **kwargs)
-        inputs = {id(tensor.untyped_storage()) for tensor in _tensors((args, kwargs))}
+        inputs = {id(tensor.untyped_storage()) for tensor in tensors_in((args, kwargs))}
         allocates = {}
-        for place, tensor in enumerate(_tensors(result)):
+        for place, tensor in enumerate(tensors_in(result)):
             memory = tensor.untyped_storage()
             if id(memory) not in inputs and memory not in self._blocks:
                 self._blocks[memory] = allocates[place] = len(self._last_use)
@@ -151,7 +152,7 @@ class RecordedGraph:
             result = call.function(*args, **kwargs)
             if getattr(call.function, "namespace", None) == "c10d":
                 _wait_for_collective(result)
-            results = list(_tensors(result))
+            results = list(tensors_in(result))
             for place, block in call.allocates.items():
                 if block in self.survivors:
                     blocks[block].copy_(results[place].untyped_storage())
@@ -179,11 +180,3 @@ def _map(function: Callable[[Any], Any], value: Any) -> Any:
         rebuild = getattr(value, "_make", type(value))
         return rebuild([_map(function, item) for item in value])
     return function(value)
-
-
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)

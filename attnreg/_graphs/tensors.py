@@ -1,0 +1,14 @@
+"""Finding the tensors among an operator's arguments or results."""
+
+from collections.abc import Iterator
+
+import torch
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """This runs for every operator, where torch's pytrees would take most of the time."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
