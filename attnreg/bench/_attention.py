@@ -1,16 +1,19 @@
 """The workload of an attention layer."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 
 from attnreg._resolver.plan import Plan
 from attnreg._runner import Batch, Cache, attention
 from attnreg._specs.layers import AttentionSpec
-from attnreg.bench._cases import Requests
+from attnreg.bench._cases import Prefix, Requests
 from attnreg.bench._workload import Workload
 from attnreg.kit._oracle import exact_attention
 
-# The check takes so many requests, spread over the batch, and of each so many tokens at both ends.
+# The check takes the longest request and so many more, spread over the batch, and of each so many
+# tokens at both ends.
 _CHECKED_REQUESTS, _CHECKED_TOKENS = 4, 8
 
 
@@ -18,20 +21,18 @@ class AttentionWorkload(Workload):
     """Pages are shuffled, as they are in an engine that has served for a while.
 
     Attributes:
+        prefixes: The earlier tokens that requests share. They share its whole pages.
         pages: All requests' pages, end to end.
         table: The same, with a row for each request.
     """
 
-    def __init__(self, plan: Plan, requests: Requests) -> None:
+    def __init__(self, plan: Plan, requests: Requests, prefixes: Sequence[Prefix] = ()) -> None:
         super().__init__(plan, requests)
         spec = plan.groups[0].spec
         assert isinstance(spec, AttentionSpec)
-        self.spec, self.page_size = spec, plan.page_size
+        self.spec, self.page_size, self.prefixes = spec, plan.page_size, prefixes
         self.page_counts = -(-self.seq_lens // plan.page_size)
-        count, width = int(self.page_counts.sum()), -(-plan.config.max_seq_len // plan.page_size)
-        self.pages = np.random.default_rng(0).permutation(count).astype(np.int32)
-        self.table = np.zeros((len(requests), width), np.int32)
-        self.table[np.arange(width) < self.page_counts[:, None]] = self.pages
+        count = self._assign_pages(width=-(-plan.config.max_seq_len // plan.page_size))
         table, computed = torch.from_numpy(self.table), self.seq_lens - self.query_lens
         rows = np.arange(len(requests))
         self.batch = Batch(self.query_lens, computed, table.to(self.device), rows=rows)
@@ -46,6 +47,19 @@ class AttentionWorkload(Workload):
         self.value = self.value if spec.latent else self._random(*self.value.shape)
         self._sinks = self._random(spec.num_heads).float()
 
+    def _assign_pages(self, width: int) -> int:
+        """Fill `table` and `pages`, and return the number of distinct pages."""
+        is_used = np.arange(width) < self.page_counts[:, None]
+        table = np.arange(is_used.size).reshape(is_used.shape)
+        for tokens, members in self.prefixes:
+            shared = slice(tokens // self.page_size)
+            table[list(members), shared] = table[members[0], shared]
+        distinct, index = np.unique(table[is_used], return_inverse=True)
+        self.pages = np.random.default_rng(0).permutation(len(distinct)).astype(np.int32)[index]
+        self.table = np.zeros(is_used.shape, np.int32)
+        self.table[is_used] = self.pages
+        return len(distinct)
+
     def _run_layer(self, layer: int, tokens: int) -> torch.Tensor:
         query, key, value = (each[:tokens] for each in (self.query, self.key, self.value))
         sinks = self._sinks if self.spec.sinks else None
@@ -53,7 +67,8 @@ class AttentionWorkload(Workload):
 
     def _expect(self) -> tuple[list[int], torch.Tensor]:
         ends, rows, outputs = np.cumsum(self.query_lens), list[int](), []
-        for request in {*np.linspace(0, len(ends) - 1, _CHECKED_REQUESTS, dtype=int).tolist()}:
+        spread = np.linspace(0, len(ends) - 1, _CHECKED_REQUESTS, dtype=int).tolist()
+        for request in {*spread, int(self.seq_lens.argmax())}:
             (new, length), end = self.requests[request], int(ends[request])
             keys, values = self._context(request, slice(end - new, end))
             for later in {0, max(0, new - _CHECKED_TOKENS)}:
@@ -68,6 +83,8 @@ class AttentionWorkload(Workload):
         kv, (new, length) = self.cache.kv[self.copies - 1], self.requests[request]
         pages = self.table[request, : self.page_counts[request]].tolist()
         return [
-            torch.cat([old[pages].flatten(0, 1)[: length - new], fresh[rows].to(old.dtype)]).float()
-            for old, fresh in ((kv.keys, self.key), (kv.values, self.value))
+            torch.cat(
+                [old[pages].flatten(0, 1)[: length - new].float(), own[rows].to(old.dtype).float()]
+            )
+            for old, own in ((kv.keys, self.key), (kv.values, self.value))
         ]

@@ -1,11 +1,19 @@
 """The steps that backends are timed on: those that serving is made of, within a config's limits."""
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from attnreg._specs.config import Config
 
 Requests: TypeAlias = tuple[tuple[int, int], ...]
 """Each request's new tokens and its length with them."""
+
+
+class Prefix(NamedTuple):
+    """The first `tokens` of the requests with these indices are the same, and are cached once."""
+
+    tokens: int
+    members: tuple[int, ...]
+
 
 # Runs of equal requests: how many, their new tokens, and their earlier ones. `None` is a decode's.
 _STEPS: dict[str, list[tuple[int, int | None, int]]] = {

@@ -7,15 +7,18 @@ from collections.abc import Callable
 import torch
 
 REPEATS = 15
-# Slow work, such as an interpreted kernel, is repeated only until it has taken this long.
-_MOST_SECONDS = 1.0
 
 
-def device_us(work: Callable[[], object], device: torch.device | str = "cuda") -> float:
-    """The median time of `work`, in microseconds."""
+def device_us(
+    work: Callable[[], object], device: torch.device | str = "cuda", most_seconds: float = 1.0
+) -> float:
+    """The median time of `work`, in microseconds.
+
+    Slow work, such as an interpreted kernel, is repeated only for `most_seconds`.
+    """
     device = torch.device(device)
     once = _by_the_clock if device.type == "cpu" else _by_events
-    times, deadline = [once(work, device)], time.perf_counter() + _MOST_SECONDS
+    times, deadline = [once(work, device)], time.perf_counter() + most_seconds
     while len(times) < REPEATS and time.perf_counter() + times[-1] / 1e6 < deadline:
         times.append(once(work, device))
     return statistics.median(times)

@@ -71,6 +71,8 @@ class Workload(abc.ABC):
         self._expected = self._expected or self._expect()
         rows, expected = self._expected
         error = float(row_errors(out[rows], expected).max())
+        if not out.isfinite().all():
+            raise VerificationError("its output is wrong: it is not finite")
         if not error <= self._tolerance:
             raise VerificationError(
                 f"its output is wrong: off by {error:.3g} (tolerance {self._tolerance:g})"

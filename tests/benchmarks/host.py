@@ -9,14 +9,16 @@ import torch
 
 import attnreg
 from tests.benchmarks import peers
+from tests.benchmarks.batches import GQA, Shape
 from tests.benchmarks.timing import check_close, host_us
-from tests.benchmarks.workload import GQA, MAX_SEQ_LEN, Workload, random
+from tests.benchmarks.workload import MAX_SEQ_LEN, Workload
 from tests.support.toy import dense_attention
 
 ROUNDS = 9
 # Any code takes the host longer after a longer wait, as its caches cool. So steps whose device
 # times differ are compared at one pace, which is slower than the device's.
 PERIOD = 0.004
+PLANNED = Shape(((1, 1024),) * 64)
 
 
 @contextlib.contextmanager
@@ -30,7 +32,8 @@ def decode_step(requests=64, context=1024, groups=1, resident=True):
         decode_sizes=[requests],
     )
     specs = [dataclasses.replace(GQA, window=window) for window in (4096, 1024)][: groups - 1]
-    plan, embedding = attnreg.resolve([*specs, GQA], config), random(1000, 48, 128)
+    plan = attnreg.resolve([*specs, GQA], config)
+    embedding = torch.randn(1000, 48, 128, dtype=torch.bfloat16, device="cuda")
 
     def forward(positions, token_ids):
         qkv = embedding[token_ids].split([32, 8, 8], dim=1)
@@ -69,12 +72,12 @@ def race(ours, peer, name, period=0):
 
 def against_fast_plan():
     with decode_step() as step:
-        return race(step, peers.fast_decode_plan(Workload([(1, 1024)] * 64)), "fast_decode_plan")
+        return race(step, peers.fast_decode_plan(Workload(PLANNED, 1)), "fast_decode_plan")
 
 
 def against_plan():
     with decode_step(resident=False) as step:
-        return race(step, peers.decode_wrapper(Workload([(1, 1024)] * 64))[1], "decode plan()")
+        return race(step, peers.decode_wrapper(Workload(PLANNED, 1))[1], "decode plan()")
 
 
 def against_ourselves(**changes):

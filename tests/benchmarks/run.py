@@ -4,6 +4,7 @@ import argparse
 import fnmatch
 import gc
 import json
+import os
 import sys
 import traceback
 from importlib.metadata import version
@@ -15,14 +16,17 @@ sys.path.insert(0, str(Path(__file__).parents[2]))  # it is run as a script, fro
 
 from tests.benchmarks import host, hybrids, kernels, models, serving, shapes
 
-TOPICS = {
-    "step": host.CASES,
-    "kernel": kernels.CASES,
-    "model": models.CASES,
-    "hybrid": hybrids.CASES,
-    "vllm": serving.CASES,
-}
-CASES = {name: case for cases in TOPICS.values() for name, case in cases.items()}
+
+def topics(race):
+    others = {"model": models.CASES, "hybrid": hybrids.CASES, "vllm": serving.CASES}
+    return {"step": host.CASES, **race.topics, **others}
+
+
+def cases_of(race):
+    return {name: case for cases in topics(race).values() for name, case in cases.items()}
+
+
+TOPICS, CASES = topics(kernels.Race()), cases_of(kernels.Race())
 FIGURES = {
     "shapes": shapes.other_shapes,
     "capture": models.capture_costs,
@@ -59,18 +63,30 @@ def main():
     parser.add_argument("cases", nargs="*", default=["*"], help="names, patterns or topics")
     parser.add_argument("--json", type=Path, help="write the cases' times here")
     parser.add_argument("--figures", type=Path, help="also measure what has no peer, and write it")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="what the random batches are drawn from"
+    )
+    parser.add_argument(
+        "--backend", action="append", default=[], help="also time this one on each layer's batch"
+    )
+    parser.add_argument("--without", action="append", default=[], help="leave out this peer")
+    parser.add_argument(
+        "--build", action="store_true", help="first compile the cases' kernels, side by side"
+    )
     args = parser.parse_args()
     if unknown := [pattern for pattern in args.cases if not select([pattern])]:
         parser.error(f"no case matches {unknown}; the cases are {', '.join(CASES)}")
     if not torch.cuda.is_available():
         parser.error("the benchmarks need a CUDA GPU")
 
-    rows, names = [], select(args.cases)
+    race = kernels.Race(args.seed, args.backend, args.without)
+    rows, names, cases = [], select(args.cases), cases_of(race)
+    if args.build:
+        attempt("the build", lambda: race.build(names, len(os.sched_getaffinity(0))))
     for name in names:
-        if row := attempt(name, CASES[name]):
+        if row := attempt(name, cases[name]):
             rows.append({"case": name, **row})
-            ours, peer = row["ours_us"], row["peer_us"]
-            print(f"{name:20}{ours:12.1f} us {peer:12.1f} us {peer / ours:6.2f}x  {row['peer']}")
+            print(kernels.summary(name, row))
             save(args.json, rows)
     figures = {}
     if args.figures:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from attnreg import AttentionSpec
+from tests.benchmarks.batches import Shape, decodes
 from tests.benchmarks.workload import Workload
 
 _RANDOM = np.random.default_rng(0)
@@ -25,7 +26,7 @@ SHAPES = (
 
 def measure(heads, kv_heads, head_dim, page_size, batch, lengths):
     spec = AttentionSpec(num_heads=heads, num_kv_heads=kv_heads, head_dim=head_dim)
-    load = Workload([(1, length) for length in lengths], spec, page_size)
+    load = Workload(Shape(decodes(lengths), spec, page_size))
     return {
         "heads": f"{heads} / {kv_heads} of {head_dim}",
         "page_size": page_size,

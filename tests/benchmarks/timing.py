@@ -1,5 +1,6 @@
 """Medians, in microseconds."""
 
+import contextlib
 import statistics
 import time
 
@@ -35,16 +36,29 @@ def _clocked(work, repeats, warm_up, wait, period=0):
     return statistics.median(times[warm_up:])
 
 
-def captured(work):
+def captured(work, warm_up=2):
     """The replay of `work` as a CUDA graph, and what `work` returned in it."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        for _ in range(2):
+        for _ in range(warm_up):
             work()
-    with torch.cuda.graph(graph, stream=stream):
-        result = work()
+    pool = torch.cuda.graph_pool_handle()
+    try:
+        with torch.cuda.stream(stream), torch.cuda.graph(graph, pool, stream, "relaxed"):
+            result = work()
+    except Exception:
+        _recover(pool)
+        raise
     return graph.replay, result
+
+
+def _recover(pool):
+    """A broken capture leaves the allocator and the random generator as if it were going on."""
+    with contextlib.suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.zeros(1, device="cuda")
 
 
 def check_close(name, actual, expected, tolerance):

@@ -1,68 +1,134 @@
 """One attention layer's batch, repeated over enough copies of the cache to defeat the L2."""
 
+import functools
 import warnings
+from contextlib import closing
+from dataclasses import replace
 
+import numpy as np
 import torch
 
 import attnreg
 from attnreg.bench._attention import AttentionWorkload
-from tests.benchmarks.timing import check_close
-from tests.support.toy import dense_attention
+from attnreg.bench._timing import device_us
+from tests.benchmarks import timing
 
-GQA = attnreg.AttentionSpec(num_heads=32, num_kv_heads=8, head_dim=128)
 MAX_SEQ_LEN = 65_536
-LEAST_LAYERS = 32  # as in Llama-3.1-8B: a step's metadata is shared by that many layers
+LAYERS = 32  # as in Llama-3.1-8B: a step's metadata is shared by that many layers
 BYTES_TO_CYCLE = 512 * 2**20
+BYTES_A_US, OPERATIONS_A_US = 2.9e6, 6e8  # about the best that an H100 does
+# A step has fewer layers where they would take longer than this, which also keeps it within 17 GB.
+MOST_STEP_US = 6000
 
 
-def random(*shape):
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+def copies_for(shape):
+    layer_us = shape.cache_bytes / BYTES_A_US + shape.operations / OPERATIONS_A_US
+    wanted = min(128, max(LAYERS, BYTES_TO_CYCLE // shape.cache_bytes))
+    return max(2, min(wanted, int(MOST_STEP_US / layer_us)))
 
 
 class Workload(AttentionWorkload):
-    """`attnreg bench`'s workload, in full graphs and with every row of the output checked.
+    """`attnreg bench`'s workload, under limits that a server would have and not the batch's own."""
 
-    `requests` are pairs of new tokens and total length.
-    """
+    def __init__(self, shape, copies=None):
+        self.shape, self.copies = shape, copies or copies_for(shape)
+        super().__init__(self.plan(), shape.requests, shape.prefixes)
+        self.last_cache = self.cache.kv[self.copies - 1]
 
-    def __init__(self, requests, spec=GQA, page_size=16, drafts=0):
-        self.spec, self.page_size, self.drafts = spec, page_size, drafts
-        pages = sum(-(-length // page_size) for _, length in requests)
-        size = pages * page_size * spec.bytes_per_token("bfloat16")
-        self.copies = min(128, max(LEAST_LAYERS, BYTES_TO_CYCLE // size))
-        self._all_expected = None
-        super().__init__(self.plan("triton"), tuple(requests))
-
-    def plan(self, backend):
+    def plan(self, backend=None, **options):
+        shape = self.shape
+        new, lengths = zip(*shape.requests, strict=True)
         config = attnreg.Config(
             backend=backend,
-            mode="FULL",
-            max_seqs=256,
-            max_tokens=4096,
-            max_seq_len=MAX_SEQ_LEN,
-            page_size=self.page_size,
-            speculative_tokens=self.drafts,
+            max_seqs=_at_least(256, len(new)),
+            max_tokens=_at_least(4096, sum(new)),
+            max_seq_len=_at_least(MAX_SEQ_LEN, max(lengths)),
+            page_size=shape.page_size,
+            kv_dtype=shape.kv_dtype,
+            speculative_tokens=shape.drafts,
+            **options,
         )
         with warnings.catch_warnings(action="ignore", category=attnreg.AttnregWarning):
-            return attnreg.resolve([self.spec] * self.copies, config)
+            return attnreg.resolve([shape.spec] * self.copies, config)
 
-    def time_ours(self, backend):
+    def time_ours(self, backend=None, **options):
         """Microseconds a layer for a whole step: the metadata and the KV write are included."""
-        plan = self.plan(backend)
-        is_decode = (self.query_lens == plan.config.query_len).all()
-        assert plan.mode.has_decode_graphs if is_decode else plan.mode == "FULL"
-        return self.time(plan)
+        plan = self.plan(backend, **options)
+        in_graph = plan.mode.has_decode_graphs if self.shape.is_decode else plan.mode == "FULL"
+        if not in_graph:
+            return self._time_eager(replace(plan, decode_sizes=(), mixed_sizes=()))
+        with self.running(plan) as runner:
+            step = runner.prepare(self.batch)
+            self.check(runner.run(step))
+            return self.device_us(lambda: runner.run(step)) / self.copies
 
-    def check(self, out, name="our output"):
-        """Compare the last copy's output with float32 attention over that copy."""
-        if self._all_expected is None:
-            self._all_expected = torch.cat(list(self._attend_by_request()))
-        check_close(name, out, self._all_expected, tolerance=1e-2)
+    def _time_eager(self, plan):
+        """The kernels that a step launches outside graphs, recorded as the peers' are."""
+        with (
+            closing(attnreg.Runtime(plan, self.cache)) as runtime,
+            closing(attnreg.Runtime(plan, self.cache)) as other,
+        ):
+            runtime.load(step := runtime.prepare(self.batch))
 
-    def _attend_by_request(self):
-        start = 0
-        for request, new in enumerate(self.query_lens):
-            rows = slice(start, start := start + new)
-            yield dense_attention(
-                self.spec, self.query[rows].float(), *self._context(request, rows)
+            def forward():
+                with runtime.forward(step):
+                    return self._forward(runtime.positions(step))
+
+            replay, out = timing.captured(forward)
+            replay()
+            self.check(out)
+            # The same work on another runtime: loading again could move what has been recorded.
+            load = functools.partial(other.load, other.prepare(self.batch))
+            return self.device_us(lambda: (load(), replay())) / self.copies
+
+    def time_peer(self, run_layer, check=None, layers=None):
+        """Microseconds a layer for `run_layer(kv)`, whose result on the last copy is checked."""
+        caches = list(self.cache.kv.values())[-(layers or self.copies) :]
+
+        def forward():
+            for kv in caches[:-1]:
+                run_layer(kv)
+            return run_layer(caches[-1])
+
+        run_layer(caches[-1])
+        replay, out = timing.captured(forward, warm_up=0)
+        out.fill_(torch.nan)
+        replay()
+        (check or self.check)(out)
+        return self.device_us(replay) / len(caches)
+
+    def device_us(self, work):
+        return device_us(work, self.device, most_seconds=0.2)
+
+    @functools.cached_property
+    def new_tokens(self):
+        """Each new token's request, position and slot, on the device."""
+        requests = np.repeat(np.arange(len(self.requests)), self.query_lens)
+        positions = np.concatenate([np.arange(end - new, end) for new, end in self.requests])
+        page, offset = np.divmod(positions, self.page_size)
+        slots = self.table[requests, page] * self.page_size + offset
+        return [self.on_device(each) for each in (requests, positions, slots)]
+
+    def on_device(self, integers):
+        return torch.tensor(np.asarray(integers), dtype=torch.int32, device=self.device)
+
+    def stored_rows(self):
+        """For the keys and the values: the last copy's rows by slot, and the new ones, as bytes."""
+        kv = self.last_cache
+        pairs = [(kv.keys, self.key), (kv.values, self.value)][: 1 if self.spec.latent else 2]
+        return [
+            (
+                old.flatten(0, 1).view(torch.uint8),
+                new[: self.tokens].to(old.dtype).view(torch.uint8),
             )
+            for old, new in pairs
+        ]
+
+    def store(self):
+        """Put the new tokens in the last copy, for peers that only read."""
+        for old, new in self.stored_rows():
+            old[self.new_tokens[2]] = new
+
+
+def _at_least(least, needed):
+    return max(least, 1 << (needed - 1).bit_length())
