@@ -102,6 +102,7 @@ def _show_groups(error: NoBackendError, config: Config, as_json: bool) -> None:
             "mode": None,
             "downgrades": [],
             "decode_sizes": [],
+            "ragged_sizes": [],
             "mixed_sizes": [],
             "groups": [group_record(group) for group in error.groups],
         }

@@ -60,6 +60,7 @@ _CONFIG_OPTIONS: dict[str, tuple[Any, str]] = {
     "kv_dtype": (str, "auto, fp8 (e4m3) or e5m2."),
     "tp": (int, "Tensor-parallel ranks."),
     "decode_sizes": (str, "Token counts of the decode graphs, such as 1,2,4."),
+    "ragged_sizes": (str, "Token counts of the graphs for decodes with drafts of any length."),
     "mixed_sizes": (str, "Token counts of the other graphs."),
     "piecewise": (bool, "Allow piecewise graphs (the default)."),
     "compile": (bool, "Compile the model between its attention calls."),
@@ -70,6 +71,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "backend": _backend_names,
     "prefill_backend": _backend_names,
     "decode_sizes": _sizes,
+    "ragged_sizes": _sizes,
     "mixed_sizes": _sizes,
 }
 

@@ -100,9 +100,12 @@ class Step:
             row stride; then it may lack the rows of `Padding.EMPTY` requests.
         page_range: `[requests, 2]`: the first and last column that the request's new tokens see.
             Earlier pages have left its window, and the engine may have given them away.
-        shares_pages: `[requests]`: in a decode, nonzero where a request reads a page that another
-            writes. Only a kernel that writes and attends in one pass has to care.
+        shares_pages: `[requests]`: in a decode, uniform or ragged, nonzero where a request reads a
+            page that another writes. Only a kernel that writes and attends in one pass has to care.
         min_query_len: No real request has fewer new tokens.
+        ragged_decode: Each real request has a context and at most `Config.query_len` tokens; under
+            a graph, in all replays. It is a mixed step in shape and padding, so a backend may
+            ignore this, or use it to choose its decode kernels.
     """
 
     shape: StepShape
@@ -114,6 +117,7 @@ class Step:
     page_range: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
     shares_pages: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
     min_query_len: int = field(default=1, kw_only=True)
+    ragged_decode: bool = field(default=False, kw_only=True)
 
     @property
     def slot_mapping(self) -> torch.Tensor:

@@ -14,7 +14,7 @@ class GraphKey(NamedTuple):
     Attributes:
         mode: `FULL` or `PIECEWISE`.
         tokens: The padded size.
-        decode: Whether it is a full graph for decodes only.
+        decode: Whether it is a full graph for uniform decodes only.
         variant: One of `Config.variants`, or `None`.
     """
 
@@ -23,10 +23,29 @@ class GraphKey(NamedTuple):
     decode: bool
     variant: str | None
 
+    @property
+    def ragged(self) -> bool:
+        """Whether it is a full graph for ragged decodes only."""
+        return isinstance(self, RaggedKey)
+
     def __str__(self) -> str:
         variant = f", variant {self.variant!r}" if self.variant is not None else ""
-        kind = "decode" if self.decode else "mixed"
+        kind = "decode" if self.decode else "ragged decode" if self.ragged else "mixed"
         return f"the {self.mode} {kind} graph of {self.tokens} tokens{variant}"
+
+
+class RaggedKey(GraphKey):
+    """A key has four fields for good, so its type tells it from the mixed graph's of its size."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RaggedKey) and tuple(self) == tuple(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = GraphKey.__hash__
 
 
 class Route(NamedTuple):
@@ -55,18 +74,31 @@ class Dispatcher:
     @functools.cached_property
     def keys(self) -> list[GraphKey]:
         """Every graph to capture, largest first, so that the others fit in its memory."""
-        shapes = [(GraphMode.FULL, size, True) for size in self._plan.decode_sizes]
-        shapes += [(self._mixed_mode, size, False) for size in self._plan.mixed_sizes]
-        keys = [GraphKey(*shape, variant) for shape in shapes for variant in self._variants]
+        plan = self._plan
+        keys = [
+            kind(mode, size, decode, variant)
+            for kind, mode, sizes, decode in (
+                (GraphKey, GraphMode.FULL, plan.decode_sizes, True),
+                (GraphKey, self._mixed_mode, plan.mixed_sizes, False),
+                (RaggedKey, GraphMode.FULL, plan.ragged_sizes, False),
+            )
+            for size in sizes
+            for variant in self._variants
+        ]
         return sorted(keys, key=lambda key: (-key.tokens, key.decode))
 
-    def dispatch(self, tokens: int, decode: bool, veto: str | None, variant: str | None) -> Route:
+    def dispatch(
+        self, tokens: int, decode: bool, ragged: bool, veto: str | None, variant: str | None
+    ) -> Route:
         """`veto` is the batch's reason, if it has one, to stay out of full graphs."""
         plan, mode = self._plan, self._mixed_mode
         if decode and not veto and (size := _next_size(plan.decode_sizes, tokens)):
             return self._decode_routes[size, variant]
+        if ragged and not veto and (size := _next_size(plan.ragged_sizes, tokens)):
+            return Route(RaggedKey(GraphMode.FULL, size, False, variant), size)
 
-        had_full_graph = mode is GraphMode.FULL or (decode and plan.decode_sizes)
+        had_decode_graph = (decode and plan.decode_sizes) or (ragged and plan.ragged_sizes)
+        had_full_graph = mode is GraphMode.FULL or had_decode_graph
         reason = f"kept out of full graphs: {veto}" if veto and had_full_graph else None
         size = _next_size(plan.mixed_sizes, tokens)
         if size and not (veto and mode is GraphMode.FULL):

@@ -54,6 +54,8 @@ class PaddedBatch:
             for one that is not to be stored, such as padding.
         decode: Whether the step runs as a uniform decode. Each real request must then bring
             `Config.query_len` tokens.
+        ragged_decode: Whether it runs as a ragged decode: each real request has a context, and
+            brings at most that many. It needs `GroupRuntime.takes_ragged_decodes`.
         host_seq_lens: `seq_lens` on the host. A backend with `Need.HOST_LENGTHS` must have them,
             exact. For any other they are optional, and may be upper bounds.
     """
@@ -63,6 +65,7 @@ class PaddedBatch:
     page_table: torch.Tensor
     slot_mapping: torch.Tensor
     decode: bool = False
+    ragged_decode: bool = False
     host_seq_lens: HostInts | None = None
 
 

@@ -44,7 +44,7 @@ class MetadataBuilder:
         self._derive = _derivation(driver.device)(
             buffers, self.layouts, plan.page_size, ring, self.faults, driver
         )
-        self._captured: dict[tuple[int, StepShape], tuple[StepTensors, dict[str, Any]]] = {}
+        self._captured: dict[tuple[int, PaddedShape], tuple[StepTensors, dict[str, Any]]] = {}
 
     def load(
         self,
@@ -93,10 +93,10 @@ class MetadataBuilder:
                 found[id(table)] = table() if callable(table) else table
         return [found[id(table)] for table in tables]
 
-    def step(self, group: int, batch: CheckedBatch, shape: StepShape) -> Step:
+    def step(self, group: int, batch: CheckedBatch, padded: PaddedShape) -> Step:
         """One group's view of the step that was loaded."""
-        layout = self.layouts[shape.decode][group]
-        tensors, more = self._captured.get((group, shape)) or self._views(group, layout, shape)
+        layout, shape = self.layouts[padded.on_decode_backends][group], padded.step
+        tensors, more = self._captured.get((group, padded)) or self._views(group, layout, padded)
         if layout.width and layout.table_at == ABSENT:
             more = {**more, "page_table": batch.tables[group]}
         host = self._host_lengths(layout, batch, shape) if layout.needs_host_lengths else _NO_HOST
@@ -107,13 +107,14 @@ class MetadataBuilder:
             host,
             tensors,
             min_query_len=batch.min_query_len,
+            ragged_decode=padded.ragged,
             **more,
         )
 
     def _views(
-        self, group: int, layout: GroupLayout, shape: StepShape
+        self, group: int, layout: GroupLayout, padded: PaddedShape
     ) -> tuple[StepTensors, dict[str, Any]]:
-        out, requests, more = self.buffers, shape.requests, {}
+        out, shape, requests, more = self.buffers, padded.step, padded.step.requests, {}
         has_list = layout.list_at != ABSENT
         with torch.inference_mode(False):
             tensors = StepTensors(
@@ -132,7 +133,7 @@ class MetadataBuilder:
             if layout.table_at != ABSENT:
                 more["page_table"] = out.page_table(layout, requests)
         if shape.captured:
-            self._captured[group, shape] = tensors, more
+            self._captured[group, padded] = tensors, more
         return tensors, more
 
     def _host_lengths(

@@ -126,6 +126,8 @@ class BatchChecker:
         is_even = checked.min_query_len == checked.max_query_len == config.query_len
         if batch.decode and checked.requests and not is_even:
             raise StepError(f"in a decode, each request must bring {config.query_len} tokens")
+        if batch.ragged_decode and checked.max_query_len > config.query_len:
+            raise StepError(f"in a ragged decode, no request may exceed {config.query_len} tokens")
         checked.decode, checked.tables = batch.decode, [batch.page_table]
         checked.device_seq_lens, checked.slot_mapping = batch.seq_lens, batch.slot_mapping
         return checked

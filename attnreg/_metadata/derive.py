@@ -56,7 +56,7 @@ class TorchDerivation:
                     target.fill(source, batch.requests, padded.requests, self._ring)
                 else:
                     target.fill(source, batch.tokens, padded.tokens, self._ring)
-            layouts = self._layouts[padded.step.decode]
+            layouts = self._layouts[padded.on_decode_backends]
             step = _Step(self._buffers, layouts, self._page_size, batch, padded)
             for group, layout in enumerate(layouts):
                 step.pad(group, layout)

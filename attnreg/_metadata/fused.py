@@ -75,7 +75,7 @@ class FusedDerivation:
         replay: Callable[[], object] | None,
     ) -> None:
         """Queue the work for this turn's message: alone, or by replaying a graph that holds it."""
-        header, (shape, model_tokens, model_requests) = self._headers[turn], padded
+        header, (shape, model_tokens, model_requests, ragged) = self._headers[turn], padded
         copies, next_turn = 0, (turn + 1) % TURNS
         for target, source in inputs:
             if target.by_request:
@@ -96,6 +96,7 @@ class FusedDerivation:
             model_requests,
             model_tokens,
             shape.decode and shape.max_query_len,
+            shape.decode or ragged,
             batch.on_scratch,
             0 if lens is None else lens.data_ptr(),
             0 if lens is None else lens.itemsize,

@@ -19,13 +19,14 @@ STEP_FIELDS = (
     PADDED_TOKENS,
     MODEL_REQUESTS,
     MODEL_TOKENS,
-    DECODE_LEN,  # 0 unless the step is a decode
+    DECODE_LEN,  # 0 unless the step is a uniform decode
+    ON_DECODE_BACKENDS,
     ON_SCRATCH,
     SEQ_LENS,
     SEQ_LENS_ITEMSIZE,
     SLOT_MAPPING,
     SLOT_MAPPING_ITEMSIZE,
-) = tuple(map(tl.constexpr, range(15)))
+) = tuple(map(tl.constexpr, range(16)))
 TABLE_FIELDS = IDS, ITEMSIZE, ROW_STRIDE, COLUMN_STRIDE, ROWS = tuple(map(tl.constexpr, range(5)))
 (
     CAPACITY,
@@ -383,8 +384,7 @@ def _report(fault, kind, request, column):
 
 @triton.jit
 def _layout(header, layouts, group):
-    is_decode = (_field(header, DECODE_LEN) > 0).to(tl.int32)
-    return layouts + (is_decode * tl.num_programs(1) + group) * FIELDS
+    return layouts + (_field(header, ON_DECODE_BACKENDS) * tl.num_programs(1) + group) * FIELDS
 
 
 @triton.jit

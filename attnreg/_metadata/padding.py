@@ -14,11 +14,17 @@ class PaddedShape(NamedTuple):
         step: What backends see. Outside full graphs, they see only the real rows.
         tokens: Rows that the model sees in a tensor with one for each token.
         requests: Likewise, for each request.
+        ragged: Whether it runs as a ragged decode: with a mixed step's shape, on decode backends.
     """
 
     step: StepShape
     tokens: int
     requests: int
+    ragged: bool = False
+
+    @property
+    def on_decode_backends(self) -> bool:
+        return self.step.decode or self.ragged
 
 
 def captured_shape(tokens: int, decode: bool, config: Config) -> StepShape:

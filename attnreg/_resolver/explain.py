@@ -1,10 +1,11 @@
 """A plan's groups and sizes as plain text."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from attnreg._resolver.groups import Group
 from attnreg._specs.layers import Spec, StateSpec
+from attnreg._specs.modes import GraphMode
 
 
 def explain_group(group: Group) -> str:
@@ -21,6 +22,16 @@ def explain_group(group: Group) -> str:
         lines.append("  backend  none")
     lines += [f"  not {each.backend}: {'; '.join(each.reasons)}" for each in group.rejected]
     return "\n".join(lines)
+
+
+def explain_drafts(groups: Sequence[Group], mode: GraphMode) -> Iterator[str]:
+    for group in groups:
+        choice = group.served_by
+        if mode.has_decode_graphs and not choice.takes_ragged_decodes:
+            yield (
+                f"{group.backend} takes only uniform decodes for {group}, so a step in which some "
+                "request brings fewer drafts has no decode graph"
+            )
 
 
 def describe_spec(spec: Spec) -> str:

@@ -1,5 +1,6 @@
 """The parts of a plan: its KV groups, who serves each, and what lowered the mode."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from attnreg._errors import PlanError
@@ -47,6 +48,12 @@ class Choice:
         """The offer that sets `level`."""
         return self.decode if self.decode.support.level == self.level else self.prefill
 
+    @property
+    def takes_ragged_decodes(self) -> bool:
+        """Whether the decode backend also serves decodes whose requests differ in length."""
+        support = self.decode.support
+        return support.level is GraphSupport.ALWAYS and not support.prefill_with
+
 
 @dataclass(frozen=True)
 class TimedChoice(Choice):
@@ -93,6 +100,10 @@ class Group:
 
     def __str__(self) -> str:
         return f"group {self.index} ({self.spec.kind})"
+
+
+def take_ragged_decodes(groups: Iterable[Group]) -> bool:
+    return all(group.served_by.takes_ragged_decodes for group in groups)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from attnreg._specs.layers import AttentionSpec
 from attnreg._specs.modes import GraphMode
 from attnreg._specs.report import Need
 
-HEADER_FIELDS = 16
+HEADER_FIELDS = 32
 """Room for the 64-bit scalars that describe a step, and as many again for each group."""
 INPUT_FIELDS = 80
 """Room for those that say where the model's inputs are."""
@@ -38,7 +38,7 @@ class MetadataSizes:
     @classmethod
     def of(cls, config: Config, mode: GraphMode, page_size: int, groups: Sequence[Group]) -> Self:
         # A mixed graph's filler request may own all of its tokens.
-        padding = config.step_tokens if mode is GraphMode.FULL else config.query_len
+        padding = config.step_tokens if mode is GraphMode.FULL else config.ragged_tokens
         longest = max(config.max_seq_len, padding)
         widths, tables, page_lists = [], [], []
         for group in groups:

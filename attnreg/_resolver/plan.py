@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from attnreg._errors import PlanError
-from attnreg._resolver.explain import explain_bytes, explain_group
+from attnreg._resolver.explain import explain_bytes, explain_drafts, explain_group
 from attnreg._resolver.groups import Choice, Downgrade, Group, Offer, Rejection
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.storage import SCHEMA, group_record, read_plan_fields
@@ -21,7 +21,7 @@ PROBE_REQUESTS = 2
 _SAVED_AS_THEY_ARE = (
     *("warnings", "decode_sizes", "mixed_sizes", "page_size", "scratch_pages", "scratch_slots"),
     *("bytes_per_page", "bytes_per_slot", "workspace_bytes", "metadata_bytes", "num_layers"),
-    "draft_bytes_per_slot",
+    *("draft_bytes_per_slot", "ragged_sizes", "notes"),
 )
 
 
@@ -35,7 +35,8 @@ class Plan:
         page_size: Tokens a cache page, in every group.
         num_layers: Layers in the model, those without a cache included.
         groups: The KV groups.
-        decode_sizes: Token counts of the decode graphs.
+        decode_sizes: Token counts of the graphs for uniform decodes.
+        ragged_sizes: Likewise, for decodes in which some request brings fewer drafts.
         mixed_sizes: Token counts of the other graphs.
         downgrades: Why `mode` differs from the one asked for.
         warnings: What else will cost speed.
@@ -47,6 +48,7 @@ class Plan:
     num_layers: int
     groups: tuple[Group, ...]
     decode_sizes: tuple[int, ...]
+    ragged_sizes: tuple[int, ...] = ()
     mixed_sizes: tuple[int, ...]
     downgrades: tuple[Downgrade, ...]
     warnings: tuple[str, ...]
@@ -114,6 +116,13 @@ class Plan:
         shared = MetadataSizes.of(self.config, self.mode, self.page_size, self.groups)
         return shared.bytes + sum(offer.support.metadata_bytes for offer in offers)
 
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What some ways of speculating would cost on these backends."""
+        if not self.config.speculative_tokens:
+            return ()
+        return tuple(explain_drafts(self.groups, self.mode))
+
     def kernel_page(self, offer: Offer) -> int:
         """The page size that one of the plan's backends works in."""
         if size := offer.support.kernel_page(self.page_size):
@@ -149,16 +158,19 @@ class Plan:
         memory.append(f"{explain_bytes(self.workspace_bytes)} of workspace")
         memory.append(f"{explain_bytes(self.metadata_bytes)} of metadata")
         cache = f", {config.kv_dtype} cache" if config.fp8_kv else ""
+        ragged = " ".join(map(str, self.ragged_sizes))
         lines = [
             f"mode          {self.mode}{asked}",
             f"device        {config.device.name}, {config.dtype}{cache}",
             f"decode sizes  {' '.join(map(str, self.decode_sizes)) or 'none'}",
+            *[f"ragged sizes  {ragged or 'none'}"] * bool(config.speculative_tokens),
             f"mixed sizes   {' '.join(map(str, self.mixed_sizes)) or 'none'}",
             f"memory        {'; '.join(memory)}",
             *(f"\n{explain_group(group)}" for group in self.groups),
             "",
             *(f"downgrade: {downgrade}" for downgrade in self.downgrades),
             *(f"warning: {warning}" for warning in self.warnings),
+            *(f"note: {note}" for note in self.notes),
         ]
         return "\n".join(lines).rstrip()
 

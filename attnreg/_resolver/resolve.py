@@ -9,7 +9,7 @@ from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.candidates import Candidates, Survey
 from attnreg._resolver.downgrades import ModeLimits
 from attnreg._resolver.explain import explain_group
-from attnreg._resolver.groups import Choice, Group, TimedChoice
+from attnreg._resolver.groups import Choice, Group, TimedChoice, take_ragged_decodes
 from attnreg._resolver.measurements import Measurements
 from attnreg._resolver.plan import NoBackendError, Plan
 from attnreg._resolver.selection import ModeRule, explain_loss, select
@@ -109,7 +109,7 @@ def plan_groups(
     if config.strict and downgrades:
         causes = "".join(f"\n  {downgrade}" for downgrade in downgrades)
         raise PlanError(f"strict: {config.mode} would be downgraded to {mode}:{causes}")
-    sizes = capture_sizes(config, mode, limits.breaks)
+    sizes = capture_sizes(config, mode, limits.breaks, take_ragged_decodes(groups))
     return Plan(
         config=config,
         mode=mode,
@@ -117,6 +117,7 @@ def plan_groups(
         num_layers=num_layers,
         groups=tuple(groups),
         decode_sizes=sizes.decode,
+        ragged_sizes=sizes.ragged,
         mixed_sizes=sizes.mixed,
         downgrades=downgrades,
         warnings=(

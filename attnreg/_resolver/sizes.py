@@ -13,32 +13,37 @@ LARGEST_DEFAULT_MIXED_SIZE = 4096
 @dataclass(frozen=True)
 class Sizes:
     decode: tuple[int, ...]
+    ragged: tuple[int, ...]
     mixed: tuple[int, ...]
     warnings: tuple[str, ...]
 
 
-def capture_sizes(config: Config, mode: GraphMode, breaks: int) -> Sizes:
+def capture_sizes(config: Config, mode: GraphMode, breaks: int, takes_ragged: bool) -> Sizes:
     """Sizes for `mode`, where piecewise graphs break `breaks` times."""
     decode = _decode_sizes(config) if mode.has_decode_graphs else ()
     mixed = _mixed_sizes(config) if mode.mixed_mode is not GraphMode.NONE else ()
+    has_ragged = decode and takes_ragged and config.speculative_tokens
+    ragged = _ragged_sizes(config, decode, len(decode) + len(mixed)) if has_ragged else ()
     warnings = [
         f"{name} above {used[-1]} tokens were cut to that, the largest such step"
         for name, asked, used in (
             ("decode_sizes", config.decode_sizes, decode),
+            ("ragged_sizes", config.ragged_sizes, ragged),
             ("mixed_sizes", config.mixed_sizes, mixed),
         )
         if asked and used and asked[-1] > used[-1]
     ]
     budget = graph_budget(config)
     mixed_cost = breaks + 1 if mode.mixed_mode is GraphMode.PIECEWISE else 1
-    if budget is not None and len(decode) + len(mixed) * mixed_cost > budget:
-        wanted = len(decode) + len(mixed)
+    if budget is not None and len(decode + ragged) + len(mixed) * mixed_cost > budget:
+        wanted = len(decode + ragged + mixed)
         decode, mixed = _fit(decode, mixed, mixed_cost, budget)
+        ragged = _thin(ragged, budget - len(decode) - len(mixed) * mixed_cost)
         warnings.append(
-            f"capture sizes were thinned from {wanted} to {len(decode) + len(mixed)} to fit "
+            f"capture sizes were thinned from {wanted} to {len(decode + ragged + mixed)} to fit "
             f"the budget of {config.device.max_graphs} graphs on {config.device.name}"
         )
-    return Sizes(decode, mixed, tuple(warnings))
+    return Sizes(decode, ragged, mixed, tuple(warnings))
 
 
 def graph_budget(config: Config) -> int | None:
@@ -55,6 +60,16 @@ def _decode_sizes(config: Config) -> tuple[int, ...]:
     else:
         requests = _ladder(config, most)
     return tuple(count * query_len for count in sorted(requests))
+
+
+def _ragged_sizes(config: Config, decode: tuple[int, ...], others: int) -> tuple[int, ...]:
+    """By default there are no more of them than of the `others`, so capture at most doubles."""
+    most = config.ragged_tokens
+    if (asked := config.ragged_sizes) is not None:
+        return tuple(sorted({min(size, most) for size in (*asked, most)})) if asked else ()
+    ladder = _ladder(config, most)
+    is_too_many = config.decode_sizes or len(ladder) > others
+    return (*decode[:-1], most) if is_too_many else tuple(sorted(ladder))
 
 
 def _mixed_sizes(config: Config) -> tuple[int, ...]:

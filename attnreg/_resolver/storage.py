@@ -51,8 +51,10 @@ def _plan_fields(record: dict[str, Any]) -> dict[str, Any]:
     page_size, num_layers = record["page_size"], record["num_layers"]
     check_count("page_size", page_size, most=LIMITS["page_size"])
     check_count("num_layers", num_layers, most=MAX_LAYERS)
+    record = {"ragged_sizes": (), **record}
     for name, unit, most in (
         ("decode_sizes", config.query_len, config.decode_tokens),
+        ("ragged_sizes", 1, config.ragged_tokens),
         ("mixed_sizes", 1, config.step_tokens),
     ):
         for size in record[name]:
@@ -72,6 +74,7 @@ def _plan_fields(record: dict[str, Any]) -> dict[str, Any]:
         "num_layers": num_layers,
         "groups": groups,
         "decode_sizes": tuple(sorted(record["decode_sizes"])),
+        "ragged_sizes": tuple(sorted(record["ragged_sizes"])),
         "mixed_sizes": tuple(sorted(record["mixed_sizes"])),
         "downgrades": tuple(
             Downgrade(**{**each, "mode": GraphMode.parse(each["mode"])})

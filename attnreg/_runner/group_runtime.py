@@ -53,6 +53,8 @@ class GroupRuntime:
     Attributes:
         copies_page_table: Whether the backend needs the table in another form: as a flat list, in
             smaller pages, or with pages for padding. If not, it reads the engine's own tensor.
+        takes_ragged_decodes: Whether a batch may have `ragged_decode`. If not, such a step has to
+            be given as a mixed one.
     """
 
     def __init__(
@@ -86,6 +88,8 @@ class GroupRuntime:
             or plan.kernel_page(offer) != plan.page_size
             for offer in chosen.served_by.offers
         )
+        speculates = bool(plan.config.speculative_tokens)
+        self.takes_ragged_decodes = speculates and chosen.served_by.takes_ragged_decodes
         sizes = MetadataSizes.of(plan.config, plan.mode, plan.page_size, plan.groups)
         sizes = sizes if self.copies_page_table else replace(sizes, tables=(0,))
         memory = GroupMemory(num_pages, num_pages, scratch_page, next_in_pool=0)
@@ -100,7 +104,7 @@ class GroupRuntime:
         )
         self._checker = BatchChecker(plan, self._builder.layouts[0], driver)
         self._captured_tables: dict[Hashable, tuple[int, ...]] = {}
-        self._shapes: dict[tuple[int, bool], StepShape] = {}
+        self._shapes: dict[tuple[int, bool, bool], StepShape] = {}
         self._views: dict[Hashable, KVCache] = {}
         self._backend: GroupBackend | None = None
         self._steps, self._is_derived = 0, False
@@ -111,8 +115,8 @@ class GroupRuntime:
         Args:
             batch: The step. Its tensors are read in stream order.
             captured: Whether its attention is inside a graph, which is then known by the length of
-                `slot_mapping`, by `decode` and by `variant`. A graph's first step runs the capture
-                hook, and later ones the replay hook.
+                `slot_mapping`, by `decode`, `ragged_decode` and `variant`. A graph's first step
+                runs the capture hook, and later ones the replay hook.
             variant: What tells apart graphs of one shape, such as those with an adapter.
 
         Raises:
@@ -123,19 +127,27 @@ class GroupRuntime:
             raise StepError(f"load needs an attnreg.PaddedBatch, not {type(batch).__name__}")
         self._backend, self._is_derived = None, False
         builder, decode = self._builder, bool(batch.decode)
-        checked = self._checker.check_padded(batch, builder.layouts[decode][0].needs_host_lengths)
+        ragged = bool(batch.ragged_decode) and not decode
+        if ragged and not self.takes_ragged_decodes:
+            raise StepError(
+                "ragged_decode needs speculative_tokens, and a decode backend that reports ALWAYS; "
+                f"{self._name} has {self._group.backend}"
+            )
+        (layout,) = builder.layouts[decode or ragged]
+        checked = self._checker.check_padded(batch, layout.needs_host_lengths)
         tokens, graph = batch.slot_mapping.shape[0], None
         if captured:
-            shape = self._captured_shape(tokens, decode)
-            self._check_table(graph := (shape, variant), batch.page_table)
+            shape = self._captured_shape(tokens, decode, ragged)
+            self._check_table(graph := (shape, ragged, variant), batch.page_table)
         else:
             shape = eager_shape(checked, tokens, decode, self._plan.config)
         self._driver.start_step()
-        builder.load(checked, PaddedShape(shape, shape.tokens, 0), self._steps + 1)
+        padded = PaddedShape(shape, shape.tokens, 0, ragged)
+        builder.load(checked, padded, self._steps + 1)
         builder.faults.raise_any()
-        backend = self._backends[shape.decode]
+        backend = self._backends[padded.on_decode_backends]
         with self._driver.on_device(), torch.inference_mode():
-            backend.load(builder.step(0, checked, shape), graph)
+            backend.load(builder.step(0, checked, padded), graph)
         self._backend, self._steps = backend, self._steps + 1
 
     def derive(self) -> None:
@@ -201,12 +213,12 @@ class GroupRuntime:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _captured_shape(self, tokens: int, decode: bool) -> StepShape:
-        if shape := self._shapes.get((tokens, decode)):
+    def _captured_shape(self, tokens: int, decode: bool, ragged: bool) -> StepShape:
+        if shape := self._shapes.get((tokens, decode, ragged)):
             return shape
         plan = self._plan
         config, mode, choice = plan.config, plan.mode, self._group.served_by
-        if not (mode.has_decode_graphs if decode else mode.mixed_mode is GraphMode.FULL):
+        if not (mode.has_decode_graphs if decode or ragged else mode.mixed_mode is GraphMode.FULL):
             raise StepError(
                 f"the plan's mode, {mode}, has no full graphs for such a step; "
                 f"{choice.limit.backend} reports {choice.level.name}: {choice.limit.support.reason}"
@@ -216,7 +228,13 @@ class GroupRuntime:
                 f"a decode graph has a multiple of {config.query_len} tokens, "
                 f"up to {config.decode_tokens}; slot_mapping has {tokens}"
             )
-        return self._shapes.setdefault((tokens, decode), captured_shape(tokens, decode, config))
+        if ragged and tokens > config.ragged_tokens:
+            raise StepError(
+                f"a ragged decode's graph has up to {config.ragged_tokens} tokens; "
+                f"slot_mapping has {tokens}"
+            )
+        shape = self._shapes[tokens, decode, ragged] = captured_shape(tokens, decode, config)
+        return shape
 
     def _check_table(self, graph: Hashable, table: torch.Tensor) -> None:
         """A graph that reads the engine's table has frozen where it is."""

@@ -56,7 +56,7 @@ class Model:
         self.forward, self.runtime = forward, runtime
         plan, driver = runtime.plan, runtime.driver
         self.inputs = Inputs(inputs, plan.config, driver)
-        largest = max((0, *plan.decode_sizes, *plan.mixed_sizes))
+        largest = max((0, *plan.decode_sizes, *plan.ragged_sizes, *plan.mixed_sizes))
         self.outputs = Outputs(largest, plan.config.max_seqs, driver)
         self.graphs: dict[GraphKey | None, Captured] = {}
         self.compiled: CompiledModel | None = None
@@ -129,10 +129,10 @@ class Model:
 
     @contextlib.contextmanager
     def dummy_step(
-        self, rows: Rows, variant: str | None, decode: bool = False
+        self, rows: Rows, variant: str | None, decode: bool = False, ragged: bool = False
     ) -> Iterator[dict[str, Any]]:
         """The scope of one eager pass over padding. Yields the model's arguments."""
-        step = self.runtime._prepare_dummy(rows.tokens, rows.requests, decode, variant)
+        step = self.runtime._prepare_dummy(rows.tokens, rows.requests, decode, ragged, variant)
         self.runtime._load(step, self.inputs.no_values)
         with self.runtime.forward(step):
             yield self.arguments(step)

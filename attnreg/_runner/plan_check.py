@@ -5,7 +5,7 @@ from dataclasses import replace
 from attnreg._contract.driver import Driver
 from attnreg._errors import ConfigError, PlanError, PluginError
 from attnreg._registry.registry import Registry
-from attnreg._resolver.groups import Choice, Group, Offer
+from attnreg._resolver.groups import Choice, Group, Offer, take_ragged_decodes
 from attnreg._resolver.plan import Plan
 from attnreg._specs.device import Device
 from attnreg._specs.modes import GraphMode, resolve_mode
@@ -32,7 +32,9 @@ def runnable_plan(plan: Plan, registry: Registry, driver: Driver | None) -> Plan
             f"the plan's mode, {plan.mode}, does not fit its backends: {weakest} now has "
             f"{level.name} from {weakest.served_by.limit.backend}; {_REMEDY}"
         )
-    stray_decodes = plan.decode_sizes and not plan.mode.has_decode_graphs
+    if plan.ragged_sizes and not take_ragged_decodes(plan.groups):
+        raise PlanError(f"the plan has ragged_sizes, which its backends cannot serve; {_REMEDY}")
+    stray_decodes = (plan.decode_sizes or plan.ragged_sizes) and not plan.mode.has_decode_graphs
     if stray_decodes or (plan.mixed_sizes and plan.mode.mixed_mode is GraphMode.NONE):
         raise PlanError(f"the plan's mode, {plan.mode}, does not fit its sizes")
     return plan

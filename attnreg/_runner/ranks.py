@@ -18,12 +18,15 @@ _LOCAL_KEYS = {
     "rejected",
     "reports",
     "warnings",
+    "notes",
     "downgrades",
     "workspace_bytes",
     "metadata_bytes",
 }
 # How long a rank that has failed stays for the others to hear of it: it may be the store's host.
 _FAREWELL = timedelta(seconds=5)
+# A graph for one kind of step also serves the kinds before it.
+_DECODE, _RAGGED, _MIXED = range(3)
 
 
 @contextlib.contextmanager
@@ -109,13 +112,17 @@ class DataParallel:
             )
         self._group = group
 
-    def agree(self, tokens: int, decode: bool, veto: str | None) -> tuple[int, bool, str | None]:
+    def agree(
+        self, tokens: int, decode: bool, ragged: bool, veto: str | None
+    ) -> tuple[int, bool, bool, str | None]:
         """The least that covers every rank's batch. An idle rank's asks for nothing."""
         veto = veto if tokens else None
-        tokens, mixed, vetoed, refuser = self._reduce(tokens, not decode, bool(veto), 0)
+        kind = _DECODE if decode else _RAGGED if ragged else _MIXED
+        tokens, kind, vetoed, refuser = self._reduce(tokens, kind, bool(veto), 0)
         if refuser:
             raise StepError(f"rank {refuser - 1} refused its batch, so no rank runs this step")
-        return tokens, not mixed, veto or ("another rank asked" if vetoed else None)
+        veto = veto or ("another rank asked" if vetoed else None)
+        return tokens, kind == _DECODE, kind == _RAGGED, veto
 
     def refuse(self) -> None:
         """Tell the others that this rank's batch is bad, or they would wait for it for ever."""

@@ -21,6 +21,7 @@ from attnreg._metadata.checker import BatchChecker
 from attnreg._metadata.input_buffer import InputValues
 from attnreg._metadata.padding import PaddedShape, captured_shape, eager_shape, request_rows
 from attnreg._registry.registry import Registry, registry_or_installed
+from attnreg._resolver.groups import take_ragged_decodes
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
 from attnreg._runner.cache_check import check_cache
@@ -123,11 +124,13 @@ class Runtime:
         memories = check_cache(cache, plan, registry, driver.device)
         self._copy_state = StateCopier(plan, cache)
         self._dispatcher = Dispatcher(plan)
+        self._takes_ragged = bool(config.speculative_tokens) and take_ragged_decodes(plan.groups)
         self._full_shapes = {
             key: PaddedShape(
                 captured_shape(key.tokens, key.decode, config),
                 key.tokens,
                 request_rows(key.tokens, key.decode, config),
+                key.ragged,
             )
             for key in self._dispatcher.keys
             if key.mode is GraphMode.FULL
@@ -183,13 +186,14 @@ class Runtime:
             raise
         # Decode kernels may write and read in one pass, which a shared page would race with.
         decode = checked.decode and not checked.shares_pages
-        wanted = checked.tokens, decode, batch.no_full_graph
+        ragged = checked.ragged_decode and self._takes_ragged and not checked.shares_pages
+        wanted = checked.tokens, decode, ragged, batch.no_full_graph
         route = self._dispatcher.dispatch(
             *(peers.agree(*wanted) if peers else wanted), batch.variant
         )
         if not decode and self.plan.decode_sizes:
             route = self._explain_miss(checked, route)
-        return self._prepared(checked, route, decode, batch.variant)
+        return self._prepared(checked, route, decode, ragged, batch.variant)
 
     def prepare_capture(
         self, key: GraphKey, batch: Batch | None = None, *, eager: bool = False
@@ -206,20 +210,20 @@ class Runtime:
         if key.mode is not GraphMode.NONE and key not in self.keys:
             raise StepError(f"{key} is not one of the plan's")
         checked = self._checker.check(batch or Batch((), ()), on_scratch=True)
-        if checked.tokens > key.tokens or key.decode > (
-            checked.decode and not checked.shares_pages
-        ):
+        is_of_kind = checked.decode or (key.ragged and checked.ragged_decode)
+        is_misfit = (key.decode or key.ragged) and (checked.shares_pages or not is_of_kind)
+        if checked.tokens > key.tokens or is_misfit:
             raise StepError(f"the batch does not fit {key}")
         route = Route(None if eager else key, key.tokens)
         rows = request_rows(key.tokens, key.decode, self.plan.config)
-        return self._prepared(checked, route, key.decode, key.variant, rows)
+        return self._prepared(checked, route, key.decode, key.ragged, key.variant, rows)
 
     def _prepare_dummy(
-        self, tokens: int, requests: int, decode: bool, variant: str | None
+        self, tokens: int, requests: int, decode: bool, ragged: bool, variant: str | None
     ) -> PreparedStep:
         """An eager step of nothing but padding, with these numbers of rows."""
         checked = self._checker.check(Batch((), ()), on_scratch=True)
-        return self._prepared(checked, Route(None, tokens), decode, variant, requests)
+        return self._prepared(checked, Route(None, tokens), decode, ragged, variant, requests)
 
     def load(self, step: PreparedStep) -> None:
         """Queue the step's metadata on the current stream, and run the backends' hooks.
@@ -280,13 +284,13 @@ class Runtime:
             raise StepError("this step is not the one that was loaded last; call load(step) first")
         if self._hooked is not step:
             self._run_hooks(step)
-        shape, tokens = step._shape.step, step.padded_tokens
-        layers, last_tokens = self._layers[shape.decode], self.last_tokens(step)
-        context = ForwardContext(layers, tokens, last_tokens, shape.tokens == tokens)
+        padded, tokens = step._shape, step.padded_tokens
+        layers, last_tokens = self._layers[padded.on_decode_backends], self.last_tokens(step)
+        context = ForwardContext(layers, tokens, last_tokens, padded.step.tokens == tokens)
         self._is_in_forward = True
         try:
             with self.driver.on_device(), torch.inference_mode(), set_forward_context(context):
-                for backend in self._backends[shape.decode]:
+                for backend in self._backends[padded.on_decode_backends]:
                     backend.derive()
                 yield
         finally:
@@ -341,22 +345,30 @@ class Runtime:
 
     def _explain_miss(self, batch: CheckedBatch, route: Route) -> Route:
         """A step that an engine would call a decode says why it has no decode graph."""
-        if batch.decode:
+        has_ragged = batch.ragged_decode and self.plan.ragged_sizes
+        if batch.decode or (has_ragged and batch.shares_pages):
             return route._replace(reason="one request reads a page that another writes")
-        if batch.ragged_decode and not (route.key and route.key.mode is GraphMode.FULL):
+        is_full = route.key and route.key.mode is GraphMode.FULL
+        if batch.ragged_decode and not (has_ragged or is_full):
             tokens = self.plan.config.query_len
             return route._replace(reason=f"not every request of a decode brings {tokens} tokens")
         return route
 
     def _prepared(
-        self, batch: CheckedBatch, route: Route, decode: bool, variant: str | None, rows: int = 0
+        self,
+        batch: CheckedBatch,
+        route: Route,
+        decode: bool,
+        ragged: bool,
+        variant: str | None,
+        rows: int = 0,
     ) -> PreparedStep:
         key, tokens, reason = route
         shape = self._full_shapes.get(key) if key else None
         if shape is None:
             config = self.plan.config
             rows = request_rows(tokens, False, config) if key else rows or batch.requests or 1
-            shape = PaddedShape(eager_shape(batch, tokens, decode, config), tokens, rows)
+            shape = PaddedShape(eager_shape(batch, tokens, decode, config), tokens, rows, ragged)
         mode = key.mode if key else GraphMode.NONE
         return PreparedStep(
             mode,
@@ -373,14 +385,14 @@ class Runtime:
         )
 
     def _run_hooks(self, step: PreparedStep) -> None:
-        shape = step._shape.step
-        backends = self._backends[shape.decode]
+        padded = step._shape
+        backends = self._backends[padded.on_decode_backends]
         with self.driver.on_device(), torch.inference_mode():
             for group, backend in enumerate(backends):
-                backend.load(self._builder.step(group, step._batch, shape), step.key)
+                backend.load(self._builder.step(group, step._batch, padded), step.key)
         self._hooked = step
         # Calling hooks that do nothing would cost each replay a time that grows with the groups.
-        if shape.captured and not any(backend.has_replay_hook for backend in backends):
+        if padded.step.captured and not any(backend.has_replay_hook for backend in backends):
             self._keys_without_hooks.add(step.key)
 
     def _check_open(self) -> None:

@@ -56,14 +56,16 @@ def _warm_up_eager_steps(model: Model) -> None:
     """Build the kernels that steps outside graphs use, and check the model's calls."""
     config = model.runtime.plan.config
 
-    def run(rows: Rows, variant: str | None, decode: bool) -> bool:
-        with model.dummy_step(rows, variant, decode) as arguments:
+    def run(rows: Rows, variant: str | None, decode: bool, ragged: bool = False) -> bool:
+        with model.dummy_step(rows, variant, decode, ragged) as arguments:
             Result(model.forward(**arguments), rows)
             return bool(model.inputs.by_request or current_context().per_request)
 
     for variant in (None, *config.variants):
         for decode in (False, True):
             uses_requests = run(Rows(config.query_len, 1), variant, decode)
+        if model.runtime._takes_ragged:
+            run(Rows(config.query_len, 1), variant, False, ragged=True)
         # With more tokens than requests, a result that has the other one's rows shows. And a
         # single row may have other strides than several, which a state kernel is built for.
         if (

@@ -103,6 +103,8 @@ class Probe:
         room = min(pages_each * plan.page_size, config.max_seq_len)
         if key.decode:
             query_lens = [config.query_len] * min(PROBE_REQUESTS, key.tokens // config.query_len)
+        elif key.ragged:
+            query_lens = [min(key.tokens - 1, config.query_len), 1] if key.tokens > 1 else [1]
         else:
             query_lens = [min(key.tokens - 1, room - 1, 7), 1] if min(key.tokens, room) > 1 else [1]
         query_lens = query_lens[: 1 if self._state_is_pooled else config.max_seqs]

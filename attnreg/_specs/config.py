@@ -46,7 +46,7 @@ class Config:
         backend: A backend's name for every group, or names by kind (`"sliding"`), by group
             index, and under `"*"` for the rest. The resolver chooses for any left out.
         prefill_backend: Likewise, for the steps that are not decodes.
-        speculative_tokens: Draft tokens that a decode step verifies for each request.
+        speculative_tokens: The most draft tokens that a decode step verifies for each request.
         max_seqs: The most requests in a step.
         max_tokens: The most tokens in a step: by default 2048, or the largest decode if larger.
         max_seq_len: The most tokens in a request.
@@ -57,6 +57,8 @@ class Config:
         strict: Whether a downgrade is an error.
         decode_sizes: Token counts to capture decode graphs at. Each is rounded up to whole
             requests, and the largest batch is added.
+        ragged_sizes: Likewise for decodes in which some request brings fewer drafts. An engine
+            that has no such steps can give an empty list, and save their capture.
         mixed_sizes: Token counts to capture the other graphs at. Larger steps run eagerly.
         variants: Names of forms of the forward pass that each need their own graphs.
         uncapturable: Names of the parts of the model that run through `attnreg.eagerly`. Any
@@ -79,6 +81,7 @@ class Config:
     compile: bool = False
     strict: bool = False
     decode_sizes: Sequence[int] | None = None
+    ragged_sizes: Sequence[int] | None = None
     mixed_sizes: Sequence[int] | None = None
     variants: Sequence[str] = ()
     uncapturable: Sequence[str] = ()
@@ -95,6 +98,7 @@ class Config:
             "backend": _backend_names("backend", self.backend),
             "prefill_backend": _backend_names("prefill_backend", self.prefill_backend),
             "decode_sizes": _sizes("decode_sizes", self.decode_sizes),
+            "ragged_sizes": _sizes("ragged_sizes", self.ragged_sizes, may_be_empty=True),
             "mixed_sizes": _sizes("mixed_sizes", self.mixed_sizes),
             "variants": tuple(dict.fromkeys(check_strings("variants", self.variants))),
             "uncapturable": check_strings("uncapturable", self.uncapturable),
@@ -134,6 +138,12 @@ class Config:
         return min(self.max_seqs, self.step_tokens // self.query_len) * self.query_len
 
     @property
+    def ragged_tokens(self) -> int:
+        """A bound on the tokens of a ragged decode, or 0 if there can be none."""
+        most = min(self.max_seqs * self.query_len, self.step_tokens)
+        return most if self.speculative_tokens else 0
+
+    @property
     def fp8_kv(self) -> bool:
         """Whether the cache is quantised."""
         return self.kv_dtype != self.dtype
@@ -165,7 +175,11 @@ def _selector(field: str, group: str) -> str:
     return group if group.isdecimal() else choose(f"{field} group", group, (*KINDS, EVERY_GROUP))
 
 
-def _sizes(field: str, sizes: Sequence[int] | None) -> tuple[int, ...] | None:
+def _sizes(
+    field: str, sizes: Sequence[int] | None, may_be_empty: bool = False
+) -> tuple[int, ...] | None:
     if sizes is None:
         return None
+    if may_be_empty and isinstance(sizes, list | tuple) and not sizes:
+        return ()
     return tuple(sorted(set(check_counts(field, sizes, most=MAX_SIZES))))

@@ -36,14 +36,6 @@ def test_a_batch_can_be_kept_out_of_full_graphs(mode, runs_as):
     assert engine.runner.stats.reasons["kept out of full graphs: cascade attention"] == 1
 
 
-def test_a_decode_of_another_draft_length_says_why_it_missed_the_full_graphs():
-    engine = Engine([FULL], speculative_tokens=3, decode_sizes=[8], mixed_sizes=[8])
-    engine.step({"a": 2, "b": 2})
-    assert engine.step({"a": 4, "b": 4}).mode == "FULL"
-    assert engine.step({"a": 3, "b": 3}).mode == "PIECEWISE"
-    assert engine.runner.stats.reasons == {"not every request of a decode brings 4 tokens": 1}
-
-
 def test_layers_without_a_cache_do_not_cost_piecewise_graphs():
     engine = Engine([STATE, None, FULL, None], mode="PIECEWISE", mixed_sizes=[8])
     assert [group.layers for group in engine.plan.groups] == [(0,), (2,)]

@@ -34,6 +34,13 @@ def a_decoding_rank_joins_a_full_mixed_graph(rank):
     assert engine.step({"a": 5 if rank else 1}).key == ("FULL", 8, False, None)
 
 
+def a_ragged_decode_on_one_rank_keeps_all_in_full_graphs(rank):
+    engine = Engine(speculative_tokens=2, runner={"data_parallel": dist.group.WORLD})
+    engine.step({"a": 2, "b": 2})
+    step = engine.step({"a": 1} if rank == 1 else {"a": 3, "b": 3})
+    assert (step.key.ragged, step.padded_tokens) == (True, 8)
+
+
 def an_idle_rank_never_lowers_the_mode(rank):
     engine = data_parallel(speculative_tokens=3)
     work = {} if rank else {"a": 4, "b": 4}
@@ -135,6 +142,7 @@ def a_tensor_parallel_model_equals_the_whole(rank):
 SCENARIOS = (
     ranks_agree_on_mode_and_size,
     a_decoding_rank_joins_a_full_mixed_graph,
+    a_ragged_decode_on_one_rank_keeps_all_in_full_graphs,
     an_idle_rank_never_lowers_the_mode,
     a_bad_batch_stops_every_rank_and_hangs_none,
     a_rank_that_cannot_start_stops_the_others,

@@ -9,6 +9,7 @@ from attnreg._graphs.drivers import driver_for
 from tests.support.toy import TOLERANCE, dense_attention, plan_for
 
 REQUESTS, PAGES = 4, 41
+RAGGED = "ragged"
 
 
 class PaddedEngine:
@@ -89,6 +90,14 @@ class PaddedEngine:
         self.step({"a": query}, query, decode=True)
         self.group.close()
 
+    def serve_ragged(self):
+        self.capture(12, RAGGED)
+        self.step({"a": 5, "b": 2, "c": 1}, 8)
+        for work in ({"a": 3, "b": 1, "c": 2}, {"c": 1}, {}):
+            self.step(work, 12, RAGGED)
+        self.step({"b": 2, "a": 1}, 3, RAGGED)
+        self.group.close()
+
     def _batch(self, starts, host_seq_lens, tokens, decode):
         needs_host = any(
             attnreg.Need.HOST_LENGTHS in offer.support.needs
@@ -99,7 +108,8 @@ class PaddedEngine:
             seq_lens=self.seq_lens,
             page_table=self.table,
             slot_mapping=self.slots[:tokens],
-            decode=decode,
+            decode=decode is True,
+            ragged_decode=decode == RAGGED,
             host_seq_lens=host_seq_lens if needs_host else None,
         )
 

@@ -36,8 +36,8 @@ def splits_kv(config: Config, spec: AttentionSpec, tokens: int) -> bool:
 def partial_bytes(config: Config, spec: AttentionSpec) -> int:
     """Room for FA2's partial outputs: two tiles to a multiprocessor, in float32 with their sums."""
     tiles = max(2 * config.device.max_sm_count, spec.num_kv_heads)
-    if config.mode is GraphMode.FULL:
-        # A mixed graph also reserves a part-filled tile for each request.
+    if config.mode is GraphMode.FULL or config.speculative_tokens:
+        # A mixed or ragged graph also reserves a part-filled tile for each request.
         requests = min(config.max_seqs, 2 * config.device.sm_count * TILE // spec.num_heads)
         tiles += (requests + 1) * spec.num_kv_heads
     return (tiles * TILE + spec.num_heads) * (spec.head_dim + 1) * 4 + 1024
