@@ -26,6 +26,7 @@ nav:
       - flashinfer: backends/flashinfer.md
       - trtllm: backends/trtllm.md
       - flashinfer_mla: backends/flashinfer-mla.md
+      - sdpa: backends/sdpa.md
       - ascend_fia: backends/ascend-fia.md
       - platforms.md
       - support-matrix.md

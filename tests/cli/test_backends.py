@@ -40,8 +40,8 @@ def install(monkeypatch):
     ("device", "running"),
     [
         ("cpu", "flex reference state triton triton_state"),
-        ("A100", "flashinfer flashinfer_mla flex reference state triton triton_state"),
-        ("h100", "flashinfer flashinfer_mla flex reference state triton triton_state trtllm"),
+        ("A100", "flashinfer flashinfer_mla flex reference sdpa state triton triton_state"),
+        ("h100", "flashinfer flashinfer_mla flex reference sdpa state triton triton_state trtllm"),
         ("mi300x", "reference state triton"),
         ("max-1550", "reference state"),
         ("sm75", "reference state"),
