@@ -15,7 +15,14 @@ from attnreg._specs.config import Config
 from attnreg._specs.device import Device
 from attnreg._specs.layers import AttentionSpec, Layer, StateSpec
 from attnreg.bench._attention import AttentionWorkload
-from attnreg.bench._cases import Requests, is_decode, typical_steps
+from attnreg.bench._cases import (
+    Prefix,
+    Requests,
+    cached_tokens,
+    is_decode,
+    prefixes_of,
+    typical_steps,
+)
 from attnreg.bench._recurrence import RecurrenceWorkload
 from attnreg.bench._workload import Workload
 
@@ -100,13 +107,14 @@ class _Race:
         steps = typical_steps(self._config, has_context=isinstance(spec, AttentionSpec))
         for case, requests in steps.items():
             decode, load = is_decode(requests, self._config), None
+            prefixes = prefixes_of(case, requests)
             for name in list(racing):
-                plan = self._plan(name, self._copies(requests))
+                plan = self._plan(name, self._copies(requests, prefixes))
                 if not decode and plan.groups[0].served_by.prefill.backend != name:
                     continue
                 if load is None or getattr(load, "page_size", plan.page_size) != plan.page_size:
                     load = None  # makes room for the next
-                    load = self._workload(plan, requests)
+                    load = self._workload(plan, requests, prefixes)
                 try:
                     us = load.time(plan, self._registry)
                 except (AttnregError, torch.OutOfMemoryError) as error:
@@ -131,7 +139,7 @@ class _Race:
         group = replace(self._group, index=0, layers=tuple(range(copies)))
         return plan_groups([group], copies, replace(self._config, backend=backend), self._registry)
 
-    def _copies(self, requests: Requests) -> int:
+    def _copies(self, requests: Requests, prefixes: Sequence[Prefix]) -> int:
         """As many layers as the model has or as it takes to outgrow the L2, if they fit."""
         config, spec = self._config, self._group.spec
         if config.device.platform == "cpu":
@@ -139,12 +147,13 @@ class _Race:
         if isinstance(spec, StateSpec):
             size = len(requests) * spec.bytes_per_slot(config.dtype)
         else:
-            size = sum(length for _, length in requests) * spec.bytes_per_token(config.kv_dtype)
+            size = cached_tokens(requests, prefixes) * spec.bytes_per_token(config.kv_dtype)
         device = torch.device(config.device.torch_device)
         _, total = torch.get_device_module(device).mem_get_info(device)
         wanted = max(len(self._group.layers), _BYTES_TO_CYCLE // size)
         return max(1, min(wanted, _MOST_COPIES, total // 8 // size))
 
-    def _workload(self, plan: Plan, requests: Requests) -> Workload:
-        is_state = isinstance(self._group.spec, StateSpec)
-        return (RecurrenceWorkload if is_state else AttentionWorkload)(plan, requests)
+    def _workload(self, plan: Plan, requests: Requests, prefixes: Sequence[Prefix]) -> Workload:
+        if isinstance(self._group.spec, StateSpec):
+            return RecurrenceWorkload(plan, requests)
+        return AttentionWorkload(plan, requests, prefixes)

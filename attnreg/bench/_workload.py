@@ -57,12 +57,15 @@ class Workload(abc.ABC):
     @contextlib.contextmanager
     def running(self, plan: Plan, registry: Registry | None = None) -> Iterator[Runner]:
         """A runner with the one of the plan's graphs that this step replays."""
-        decode, mixed = (
+        decode, ragged, mixed = (
             tuple(size for size in sizes if size >= self.tokens)[:1]
-            for sizes in (plan.decode_sizes, plan.mixed_sizes)
+            for sizes in (plan.decode_sizes, plan.ragged_sizes, plan.mixed_sizes)
         )
         decode = decode if is_decode(self.requests, plan.config) else ()
-        plan = replace(plan, decode_sizes=decode, mixed_sizes=() if decode else mixed)
+        is_ragged = all(new <= min(plan.config.query_len, end - 1) for new, end in self.requests)
+        ragged = ragged if is_ragged and not decode else ()
+        mixed = () if decode or ragged else mixed
+        plan = replace(plan, decode_sizes=decode, ragged_sizes=ragged, mixed_sizes=mixed)
         with Runner(plan, self._forward, self.cache, registry=registry, progress=False) as runner:
             yield runner
 

@@ -8,7 +8,7 @@ import pytest
 import attnreg
 from attnreg import AttentionSpec, Config, GraphSupport, Latent, Refusal, StateSpec, Support
 from attnreg.bench import measure
-from attnreg.bench._cases import is_decode, typical_steps
+from attnreg.bench._cases import is_decode, prefixes_of, typical_steps
 from attnreg_backends.reference import ReferenceBackend
 from tests.support.plugins import make_plugin, registry_of
 from tests.support.toy import FULL, SLIDING, STATE
@@ -42,6 +42,24 @@ def test_each_kind_of_step_goes_to_the_backend_that_was_faster_at_it():
     assert attnreg.Measurements.from_json(measured.to_json()) == measured
     (group,) = attnreg.resolve([FULL], CONFIG, registry=registry, measurements=measured).groups
     assert [offer.backend for offer in group.choice.offers] == ["b", "a"]
+
+
+def test_requests_share_pages_in_one_case():
+    shares = []
+
+    class Looks(ReferenceBackend):
+        def attend(self, metadata, step, call):
+            first_pages = step.page_table[: step.num_requests, 0].tolist()
+            shares.append(len(set(first_pages)) < len(first_pages))
+            super().attend(metadata, step, call)
+
+    registry, shared = registry_of(make_plugin("looks", Support(), build=Looks)), {}
+
+    def note(result):
+        shared[result.case] = shares[-1]
+
+    measure([FULL], CONFIG, registry=registry, on_result=note)
+    assert [case for case in shared if shared[case]] == ["decode-shared"]
 
 
 def test_a_backend_that_is_wrong_or_raises_gets_no_time_and_spoils_no_other():
@@ -129,7 +147,7 @@ def test_a_config_that_cannot_be_raced_is_refused(options, cause):
 def test_the_steps_keep_within_any_limits(device, limits):
     config = Config(device=device, **limits)
     steps = typical_steps(config, has_context=True)
-    assert len(set(steps.values())) == len(steps)
+    assert len({(each, prefixes_of(name, each)) for name, each in steps.items()}) == len(steps)
     assert {is_decode(each, config) for each in steps.values()} == {True, False}
     for requests in steps.values():
         assert len(requests) <= config.max_seqs

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from attnreg import AttentionSpec, Latent
-from attnreg.bench._cases import Prefix, Requests
+from attnreg.bench._cases import Prefix, Requests, cached_tokens
 
 FP8 = "float8_e4m3fn"
 GQA = AttentionSpec(num_heads=32, num_kv_heads=8, head_dim=128)
@@ -35,8 +35,7 @@ class Shape:
     @property
     def cache_bytes(self):
         """Of one layer, with shared tokens counted once."""
-        tokens = sum(length for _, length in self.requests)
-        tokens -= sum(each.tokens * (len(each.members) - 1) for each in self.prefixes)
+        tokens = cached_tokens(self.requests, self.prefixes)
         return tokens * self.spec.bytes_per_token(self.kv_dtype)
 
     @property
