@@ -26,7 +26,16 @@ class Shape:
 
     @property
     def is_decode(self):
-        return all(new == 1 + self.drafts < length for new, length in self.requests)
+        """A decode's requests may bring fewer drafts than they could."""
+        return all(new <= 1 + self.drafts and new < length for new, length in self.requests)
+
+    @property
+    def for_peers(self):
+        """The peers' decodes are uniform, so every request brings all its drafts."""
+        if not self.is_decode:
+            return self
+        full = 1 + self.drafts
+        return replace(self, requests=tuple((full, end - new + full) for new, end in self.requests))
 
     @property
     def has_past(self):
@@ -50,7 +59,7 @@ class Shape:
             parts.append(f"{len(lengths)} decodes of {min(lengths)} to {max(lengths)}")
         if longer := [(new, length - new) for new, length in self.requests if new > 1]:
             new, past = map(sum, zip(*longer, strict=True))
-            parts.append(f"{len(longer)} prompts with {new} new tokens and {past} cached")
+            parts.append(f"{len(longer)} requests with {new} new tokens and {past} cached")
         layer = f"{spec.num_heads}/{spec.num_kv_heads} heads, pages of {self.page_size}"
         return f"{layer}, {self.kv_dtype}: {' and '.join(parts)}"
 
@@ -77,6 +86,7 @@ def _heads(heads, kv_heads, head_dim=128):
 _SKEWED = decodes([32_768] + [512] * 63)
 # An engine's batch is in no order, so the four groups and the eight that share nothing are mixed.
 _OWNERS = np.random.default_rng(0).permutation([0, 1, 2, 3] * 16 + [*range(4, 12)]).tolist()
+_DRAFTED = np.random.default_rng(0).permutation([1, 2, 3, 4] * 8).tolist()
 
 KERNEL = {
     "decode-1x1k": Shape(decodes([1024])),
@@ -103,6 +113,9 @@ KERNEL = {
     "mla-64x4k": Shape(decodes([4096] * 64), MLA),
     "mla-decode-16h-skewed": Shape(_SKEWED, MLA),
     "mla-prefill-16h-4k": Shape(prompts(4096), MLA),
+}
+SPECULATION = {
+    "verify-ragged": Shape(tuple((new, 2044 + new) for new in _DRAFTED), drafts=3),
 }
 # Most of these need a build of FlashInfer's kernels of their own.
 VARIANT = {

@@ -32,7 +32,7 @@ class Race:
         self._options = self._seed, self._backends, self._without = seed, backends, without
         self._rows = {}
         drawn = {f"random {name}": shape for name, shape in batches.drawn(seed).items()}
-        self.shapes = batches.KERNEL | batches.VARIANT | drawn
+        self.shapes = batches.KERNEL | batches.VARIANT | batches.SPECULATION | drawn
         self._parts = {"auto-worst": AUTO_WORST, "random-worst": [*drawn], "random-mean": [*drawn]}
 
         def singles(names):
@@ -41,6 +41,7 @@ class Race:
         self.topics = {
             "kernel": singles(batches.KERNEL) | {"auto-worst": lambda: self._worst(AUTO_WORST)},
             "variant": singles(batches.VARIANT),
+            "speculation": singles(batches.SPECULATION),
             "random": {
                 "random-worst": lambda: self._worst(drawn) | {"seed": seed},
                 "random-mean": lambda: self._mean(drawn) | {"seed": seed},
@@ -89,6 +90,8 @@ class Race:
                 continue
             try:
                 if contender not in ours:
+                    if load.shape != shape.for_peers:
+                        load = Workload(shape.for_peers, load.copies)
                     load.store()
                 times[contender] = run(load)
             except Exception as error:

@@ -37,6 +37,7 @@ CASES = {
     "auto-worst": ("The default backend's worst of those nine", 0.9),
     "random-worst": ("The worst of 24 random batches", 0.9),
     "random-mean": ("The geometric mean of 24 random batches", 1.0),
+    "verify-ragged": ("1 to 4 tokens each, 32 of 2k", 1.0),
     "decode-d64-32x4k": ("Decode, heads of 64, 32 of 4k", 0.9),
     "decode-d256-16x2k": ("Decode, heads of 256, 16 of 2k", 0.9),
     "decode-window-64x8k": ("Decode, a window of 1k, 64 of 8k", 0.9),

@@ -46,6 +46,7 @@ def row_of(monkeypatch):
         Shape(decodes([40, 17]), SMALL, kv_dtype=batches.FP8),
         Shape(decodes([70, 17]), replace(SMALL, window=24), page_size=32),
         Shape(((3, 40), (3, 17)), SMALL, drafts=2),
+        Shape(((1, 40), (3, 17), (2, 31)), SMALL, drafts=2),
     ],
 )
 def test_a_decode_is_held_against_the_fastest_peer(row_of, shape):

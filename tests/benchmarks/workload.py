@@ -54,9 +54,9 @@ class Workload(AttentionWorkload):
     def time_ours(self, backend=None, **options):
         """Microseconds a layer for a whole step: the metadata and the KV write are included."""
         plan = self.plan(backend, **options)
-        in_graph = plan.mode.has_decode_graphs if self.shape.is_decode else plan.mode == "FULL"
-        if not in_graph:
-            return self._time_eager(replace(plan, decode_sizes=(), mixed_sizes=()))
+        own_sizes = plan.decode_sizes if self.shape == self.shape.for_peers else plan.ragged_sizes
+        if not (plan.mode == "FULL" or (self.shape.is_decode and own_sizes)):
+            return self._time_eager(replace(plan, decode_sizes=(), ragged_sizes=(), mixed_sizes=()))
         with self.running(plan) as runner:
             step = runner.prepare(self.batch)
             self.check(runner.run(step))
