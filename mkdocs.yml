@@ -14,6 +14,7 @@ nav:
       - Graph modes: graph-modes.md
       - Using attnreg in a runner: runner.md
       - memory.md
+      - speculation.md
       - state-layers.md
       - padded-batches.md
       - examples/README.md

@@ -106,6 +106,11 @@ class Step:
         ragged_decode: Each real request has a context and at most `Config.query_len` tokens; under
             a graph, in all replays. It is a mixed step in shape and padding, so a backend may
             ignore this, or use it to choose its decode kernels.
+        tree_mask: With `Config.tree_drafts`, int32 `[tokens, ceil(query_len / 32)]`. Bit `j` of a
+            row is set if that token sees its request's new token `j`, the window included. It sees
+            the context as its entry in `positions` allows, and is stored in the order given. A
+            request of more than `Config.query_len` tokens is a chain; its rows, and padding's, are
+            stale.
     """
 
     shape: StepShape
@@ -118,6 +123,7 @@ class Step:
     shares_pages: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
     min_query_len: int = field(default=1, kw_only=True)
     ragged_decode: bool = field(default=False, kw_only=True)
+    tree_mask: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
 
     @property
     def slot_mapping(self) -> torch.Tensor:

@@ -67,9 +67,7 @@ class Dispatcher:
         self._plan = plan
         self._variants = (None, *plan.config.variants)
         self._mixed_mode = plan.mode.mixed_mode
-        self._decode_routes = {
-            (key.tokens, key.variant): Route(key, key.tokens) for key in self.keys if key.decode
-        }
+        self._decode_routes: dict[tuple[int, bool, str | None], Route] = {}
 
     @functools.cached_property
     def keys(self) -> list[GraphKey]:
@@ -91,12 +89,17 @@ class Dispatcher:
         self, tokens: int, decode: bool, ragged: bool, veto: str | None, variant: str | None
     ) -> Route:
         """`veto` is the batch's reason, if it has one, to stay out of full graphs."""
-        plan, mode = self._plan, self._mixed_mode
-        if decode and not veto and (size := _next_size(plan.decode_sizes, tokens)):
-            return self._decode_routes[size, variant]
-        if ragged and not veto and (size := _next_size(plan.ragged_sizes, tokens)):
-            return Route(RaggedKey(GraphMode.FULL, size, False, variant), size)
+        if (decode or ragged) and not veto:
+            if route := self._decode_routes.get((tokens, decode, variant)):
+                return route
+            if size := _next_size(
+                self._plan.decode_sizes if decode else self._plan.ragged_sizes, tokens
+            ):
+                key = (GraphKey if decode else RaggedKey)(GraphMode.FULL, size, decode, variant)
+                route = self._decode_routes[tokens, decode, variant] = Route(key, size)
+                return route
 
+        plan, mode = self._plan, self._mixed_mode
         had_decode_graph = (decode and plan.decode_sizes) or (ragged and plan.ragged_sizes)
         had_full_graph = mode is GraphMode.FULL or had_decode_graph
         reason = f"kept out of full graphs: {veto}" if veto and had_full_graph else None

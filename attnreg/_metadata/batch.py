@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -28,6 +28,11 @@ class Batch:
         no_full_graph: A reason to keep this batch out of full graphs. It is counted.
         rows: On the host, the row of `page_table` that each request uses. A tensor is then not
             copied: the device reads it where it lies, when the step's turn on the stream comes.
+        rejected: An integer tensor on the device: how many of each request's `computed_lens` were
+            rejected drafts. It is read when the step's turn on the stream comes.
+        parents: With `Config.tree_drafts`, for each new token, its parent's index among its
+            request's new tokens, or -1. A parent comes before its children. Give them on the host,
+            or as a tensor on the device, which is read as `rejected` is. By default, chains.
     """
 
     query_lens: HostInts
@@ -37,6 +42,8 @@ class Batch:
     variant: str | None = None
     no_full_graph: str | None = None
     rows: HostInts | None = None
+    rejected: torch.Tensor | None = None
+    parents: HostInts | torch.Tensor | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -86,12 +93,40 @@ Table: TypeAlias = torch.Tensor | HostTable | Callable[[], torch.Tensor] | None
 
 
 @dataclass(slots=True)
+class Drafts:
+    """What makes a step's lengths and positions differ from those that the host has.
+
+    Attributes:
+        held: A state layer's `RecurrenceCall.lengths`, if the device is to check that no request
+            goes back past the drafts that its slot holds.
+        advance: In a drafter's loop, the passes before this one. Each has added a token.
+        host_rejected: `rejected`, once it has been read back for a backend that plans on the host.
+    """
+
+    rejected: torch.Tensor | None = None
+    parents: torch.Tensor | IntArray | None = None
+    held: torch.Tensor | None = None
+    advance: int = 0
+    host_rejected: IntArray | None = None
+
+
+class DeviceDrafts(NamedTuple):
+    """`Drafts`, where the device can read them."""
+
+    rejected: torch.Tensor | None = None
+    parents: torch.Tensor | None = None
+    held: torch.Tensor | None = None
+    advance: int = 0
+
+
+@dataclass(slots=True)
 class CheckedBatch:
     """A valid batch, and the one verdict on it that dispatcher and backends share.
 
     Attributes:
         query_starts: Each request's first token, then `tokens`.
-        seq_lens: Lengths with the new tokens. With `device_seq_lens` they are upper bounds.
+        seq_lens: Lengths with the new tokens. They are upper bounds with `device_seq_lens`, or
+            with rejected drafts.
         decode: Every request has a context and brings the config's decode length.
         ragged_decode: It would be a decode, but that some request brings fewer drafts.
         shares_pages: A host table shows that one request reads a page that another writes.
@@ -120,3 +155,4 @@ class CheckedBatch:
     on_scratch: bool = False
     device_seq_lens: torch.Tensor | None = None
     slot_mapping: torch.Tensor | None = None
+    drafts: Drafts | None = None

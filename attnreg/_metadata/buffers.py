@@ -44,6 +44,7 @@ class MetadataBuffers:
             group, the first slot of the page that has the state slot's id.
         write_counts: For kernels: two hash tables of how many new tokens go to each page.
         turn: For kernels: the turn of the pinned ring that the next message is in.
+        parents: With trees, each token's, among its request's.
         pages: The groups' page tables and page lists.
     """
 
@@ -68,6 +69,7 @@ class MetadataBuffers:
         self.page_ranges, self.page_starts = parts["page_ranges"], parts["page_starts"]
         self.shares_pages, self.pages = parts["shares_pages"], parts["pages"]
         self.write_counts, self.turn = parts["write_counts"], parts["turn"][:1]
+        self.parents, self.tree_mask = parts["parents"], parts["tree_mask"]
 
     def page_table(self, layout: GroupLayout, requests: int) -> torch.Tensor:
         return self.pages.narrow(0, layout.table_at, requests * layout.width).view(-1, layout.width)

@@ -10,14 +10,15 @@ import torch
 from attnreg._contract.driver import Driver
 from attnreg._contract.step import HostLengths, Step, StepShape, StepTensors
 from attnreg._errors import PluginError
-from attnreg._metadata.batch import CheckedBatch, HostTable, Table
+from attnreg._metadata.batch import CheckedBatch, DeviceDrafts, Drafts, HostTable, IntArray, Table
 from attnreg._metadata.buffers import Message, MetadataBuffers, split_message
 from attnreg._metadata.derive import TorchDerivation
 from attnreg._metadata.faults import FaultLog
 from attnreg._metadata.input_buffer import InputValues
 from attnreg._metadata.layout import ABSENT, GroupLayout, GroupMemory, lay_out
 from attnreg._metadata.padding import PaddedShape
-from attnreg._metadata.pinned import PinnedRing
+from attnreg._metadata.pinned import TURNS, PinnedRing
+from attnreg._metadata.trees import Pages
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
 from attnreg._specs.device import Device
@@ -26,24 +27,35 @@ from attnreg._specs.device import Device
 class MetadataBuilder:
     """Sends a few integers for each request, once for all groups. The device derives the rest.
 
+    Args:
+        pages: What `move_paths` moves.
+
     Attributes:
         layouts: By group, for steps other than decodes and then for decodes.
         faults: What the device has found wrong.
     """
 
     def __init__(
-        self, plan: Plan, memories: Sequence[GroupMemory], sizes: MetadataSizes, driver: Driver
+        self,
+        plan: Plan,
+        memories: Sequence[GroupMemory],
+        sizes: MetadataSizes,
+        driver: Driver,
+        pages: Pages = (),
     ) -> None:
         self._page_size = plan.page_size
         self.layouts = lay_out(plan, memories, sizes)
         self.buffers = buffers = MetadataBuffers(sizes, driver.device)
         self._ring = ring = PinnedRing(len(buffers.received), driver)
-        self.faults = FaultLog(len(ring.messages), driver)
+        self.faults = FaultLog(TURNS * (2 if sizes.tree else 1), driver)  # `accept` has its own
         messages = (split_message(each, len(memories)) for each in ring.messages)
         self._messages = [Message(*(part.numpy() for part in message)) for message in messages]
         self._derive = _derivation(driver.device)(
             buffers, self.layouts, plan.page_size, ring, self.faults, driver
         )
+        if pages:
+            self._move = self._derive.PathMover(buffers, self.layouts[0], pages, self.faults)
+        self._turn = 0
         self._captured: dict[tuple[int, PaddedShape], tuple[StepTensors, dict[str, Any]]] = {}
 
     def load(
@@ -63,7 +75,7 @@ class MetadataBuilder:
             inputs: The model's, to be copied on the way.
             replay: A graph that starts with the work of `for_graph`, to be replayed in its place.
         """
-        turn = self._ring.next_turn()
+        turn = self._turn = self._ring.next_turn()
         self.faults.start(turn, number)
         message, requests = self._messages[turn], batch.requests
         message.query_starts[: requests + 1] = batch.query_starts
@@ -73,12 +85,45 @@ class MetadataBuilder:
         if batch.state_slots is not None:
             message.state_slots[:requests] = batch.state_slots
         tables = batch.tables if batch.is_resident else self._receive(batch.tables, message)
-        self._derive(turn, batch, padded, tables, inputs, replay)
+        drafts = batch.drafts and self._receive_drafts(batch.drafts, padded)
+        self._derive(turn, batch, padded, tables, drafts, inputs, replay)
+
+    def move_paths(self, batch: CheckedBatch, nodes: torch.Tensor | IntArray, number: int) -> None:
+        """Queue the move of each accepted path of the step that was loaded, which has `number`."""
+        self.faults.start(fault_at := TURNS + self._turn, number)
+        self._move(batch, self._readable(nodes), fault_at)
+
+    def needs_host_lengths(self, padded: PaddedShape) -> list[int]:
+        """The groups whose backend for such a step does."""
+        layouts = self.layouts[padded.on_decode_backends]
+        return [group for group, layout in enumerate(layouts) if layout.needs_host_lengths]
 
     def for_graph(self) -> Callable[[], None] | None:
         """The device's work in `load`, if a graph can hold it. Ask just before each capture."""
         work: Callable[[], None] | None = self._derive.for_graph()
         return work
+
+    def for_next_pass(self) -> Callable[[], None] | None:
+        """Likewise, the work that moves each request of the loaded step on by a token."""
+        work: Callable[[], None] | None = self._derive.for_next_pass()
+        return work
+
+    def _receive_drafts(self, drafts: Drafts, padded: PaddedShape) -> DeviceDrafts:
+        rejected, parents = drafts.rejected, drafts.parents
+        if rejected is not None and not drafts.advance and self.needs_host_lengths(padded):
+            drafts.host_rejected = rejected.cpu().numpy()  # this waits for the device
+        return DeviceDrafts(
+            None if rejected is None else self._readable(rejected),
+            None if parents is None else self._readable(parents),
+            drafts.held,
+            drafts.advance,
+        )
+
+    def _readable(self, values: torch.Tensor | IntArray) -> torch.Tensor:
+        """Contiguous int32 or int64, on the device or in pinned memory."""
+        if isinstance(values, np.ndarray):
+            return self._ring.stage(values)
+        return (values if values.itemsize >= 4 else values.int()).contiguous()
 
     def _receive(self, tables: Sequence[Table], message: Message[Any]) -> list[torch.Tensor | None]:
         """Put each table where the device can read it."""
@@ -130,6 +175,8 @@ class MetadataBuilder:
             if layout.width:
                 more["page_range"] = out.page_ranges[group, :requests]
                 more["shares_pages"] = out.shares_pages[group, :requests]
+            if out.sizes.tree:
+                more["tree_mask"] = out.tree_mask[group, : shape.tokens]
             if layout.table_at != ABSENT:
                 more["page_table"] = out.page_table(layout, requests)
         if shape.captured:
@@ -147,7 +194,7 @@ class MetadataBuilder:
         else:
             starts[: requests + 1], starts[requests + 1 :] = batch.query_starts, shape.tokens
         lens = lens[:-1]
-        lens[:requests] = batch.seq_lens
+        lens[:requests] = _exact_lens(batch, batch.drafts) if batch.drafts else batch.seq_lens
         if layout.pads_queries and shape.requests > requests:
             lens[requests:] = starts[requests + 1 :] - starts[requests:-1]
         slots = np.full(0 if layout.width else shape.requests, layout.scratch, np.int32)
@@ -157,6 +204,15 @@ class MetadataBuilder:
         elif batch.state_slots is not None:
             slots[:requests] = batch.state_slots
         return HostLengths(starts, lens, page_starts, slots)
+
+
+def _exact_lens(batch: CheckedBatch, drafts: Drafts) -> IntArray:
+    """A count that is out of range is left out, as it is by the device, which reports it."""
+    lens = batch.seq_lens + drafts.advance
+    if (rejected := drafts.host_rejected) is None:
+        return lens
+    is_valid = (rejected >= 0) & (rejected < batch.seq_lens - np.diff(batch.query_starts))
+    return lens - rejected * is_valid
 
 
 def _derivation(device: torch.device) -> Any:

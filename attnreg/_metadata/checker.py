@@ -9,6 +9,7 @@ import torch
 from attnreg._contract.driver import Driver
 from attnreg._errors import StepError
 from attnreg._metadata.batch import Batch, CheckedBatch, IntArray, PaddedBatch, Table
+from attnreg._metadata.drafts import DraftChecker
 from attnreg._metadata.host_table import HostTableReader, check_table
 from attnreg._metadata.layout import GroupLayout
 from attnreg._metadata.lengths import LengthChecker, check_bounds, host_ints
@@ -21,15 +22,25 @@ _TABLE_TYPES = (torch.Tensor, np.ndarray, list)
 class BatchChecker:
     """Admits batches that fit a plan and its cache."""
 
-    def __init__(self, plan: Plan, layouts: Sequence[GroupLayout], driver: Driver) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        layouts: Sequence[GroupLayout],
+        driver: Driver,
+        held: torch.Tensor | None = None,
+    ) -> None:
         self._plan, self._layouts, self._driver = plan, layouts, driver
         self._lengths = LengthChecker(plan.config)
         self._variants = (None, *plan.config.variants)
         self._paged = [index for index, layout in enumerate(layouts) if layout.width]
         self._states = [layout for layout in layouts if not layout.width]
+        self.drafts = DraftChecker(plan.config, driver.device, bool(self._states), held)
 
-    def check(self, batch: Batch, on_scratch: bool = False) -> CheckedBatch:
-        """With `on_scratch`, the scratch pages and slots behind the engine's are admitted too."""
+    def check(self, batch: Batch, on_scratch: bool = False, passes: int = 0) -> CheckedBatch:
+        """Check one step, or the first of a loop of `passes`.
+
+        With `on_scratch`, the scratch pages and slots behind the engine's are admitted too.
+        """
         if not isinstance(batch, Batch):
             raise StepError(f"a step needs an attnreg.Batch, not {type(batch).__name__}")
         if batch.variant not in self._variants:
@@ -40,9 +51,28 @@ class BatchChecker:
             checked.rows, checked.last_row = self._lengths.rows(batch.rows, checked.requests)
         if self._states:
             checked.state_slots = self._state_slots(batch.state_slots, checked)
-        if checked.requests:
+        if passes or batch.rejected is not None or batch.parents is not None:
+            checked.drafts = self.drafts.check(batch, checked)
+        if checked.requests and passes:
+            self._check_loop(batch, checked, passes)
+        elif checked.requests:
             checked.tables = self._tables(batch.page_table, checked)
         return checked
+
+    def _check_loop(self, batch: Batch, checked: CheckedBatch, passes: int) -> None:
+        """The limits and the tables must hold its last pass."""
+        first, most = checked.seq_lens, self._plan.config.max_seq_len
+        if checked.max_query_len > 1:
+            raise StepError("in a loop, each request brings one token: query_lens must all be 1")
+        checked.seq_lens = first + (passes - 1)
+        checked.max_seq_len += passes - 1
+        if checked.max_seq_len > most:
+            raise StepError(
+                f"after {passes} passes, request {first.argmax()} would have "
+                f"{checked.max_seq_len} tokens; max_seq_len is {most}"
+            )
+        checked.tables = self._tables(batch.page_table, checked)
+        checked.seq_lens = first
 
     def _tables(self, tables: Any, batch: CheckedBatch) -> list[Table]:
         found: list[Table] = [None] * len(self._layouts)

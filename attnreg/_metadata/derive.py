@@ -3,23 +3,29 @@
 Nothing here reads a value back, so it runs on any device without a wait.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 
 from attnreg._contract.driver import Driver
 from attnreg._contract.step import visible_columns
-from attnreg._metadata.batch import CheckedBatch
+from attnreg._graphs.drivers.recorded import RecordedDriver
+from attnreg._graphs.drivers.watch import opaque
+from attnreg._metadata.batch import CheckedBatch, DeviceDrafts
 from attnreg._metadata.buffers import MetadataBuffers
 from attnreg._metadata.faults import GROUP_SHIFT, KIND_SHIFT, REQUEST_SHIFT, Fault, FaultLog
 from attnreg._metadata.input_buffer import InputValues
 from attnreg._metadata.layout import ABSENT, GroupLayout, pool_mates
 from attnreg._metadata.padding import PaddedShape
 from attnreg._metadata.pinned import PinnedRing
+from attnreg._metadata.trees import TorchPathMover, ancestors, pack_bits
 
 
 class TorchDerivation:
     """Copies a step's message to the device, and fills the buffers from it."""
+
+    PathMover = TorchPathMover
 
     def __init__(
         self,
@@ -36,12 +42,18 @@ class TorchDerivation:
     def for_graph(self) -> None:
         """Its operators depend on the step's sizes, so no graph can hold them."""
 
+    def for_next_pass(self) -> Callable[[], None] | None:
+        """But a recorded graph can hold a whole call, which finds the step at each replay."""
+        is_recorded = isinstance(self._driver, RecordedDriver)
+        return functools.partial(opaque, self._next_pass) if is_recorded else None
+
     def __call__(
         self,
         turn: int,
         batch: CheckedBatch,
         padded: PaddedShape,
         tables: Sequence[torch.Tensor | None],
+        drafts: DeviceDrafts | None,
         inputs: InputValues,
         replay: None,
     ) -> None:
@@ -56,19 +68,35 @@ class TorchDerivation:
                     target.fill(source, batch.requests, padded.requests, self._ring)
                 else:
                     target.fill(source, batch.tokens, padded.tokens, self._ring)
-            layouts = self._layouts[padded.on_decode_backends]
-            step = _Step(self._buffers, layouts, self._page_size, batch, padded)
-            for group, layout in enumerate(layouts):
-                step.pad(group, layout)
-            seen = [step.place(group, table) for group, table in enumerate(tables)]
-            for group, (table, pages) in enumerate(zip(tables, seen, strict=True)):
-                if table is None or pages is None:
-                    continue
-                if table.dim() == 2:  # the host has looked through its own
-                    step.find_conflicts(group, pages)
-                if not batch.on_scratch:  # probes use one set of ids
-                    step.find_other_groups(group, pages)
-            self._faults.words[turn].copy_(step.fault, non_blocking=True)
+            self._step, self._drafts = (batch, padded, tables), drafts or DeviceDrafts()
+            self._word = self._faults.words[turn]
+            self._word.copy_(self._derive(*self._step, self._drafts), non_blocking=True)
+
+    def _next_pass(self) -> None:
+        self._drafts = self._drafts._replace(advance=self._drafts.advance + 1)
+        self._word.copy_(self._word.maximum(self._derive(*self._step, self._drafts)))
+
+    def _derive(
+        self,
+        batch: CheckedBatch,
+        padded: PaddedShape,
+        tables: Sequence[torch.Tensor | None],
+        drafts: DeviceDrafts,
+    ) -> torch.Tensor:
+        """Returns the word of the worst fault."""
+        layouts = self._layouts[padded.on_decode_backends]
+        step = _Step(self._buffers, layouts, self._page_size, batch, padded, drafts)
+        for group, layout in enumerate(layouts):
+            step.pad(group, layout)
+        seen = [step.place(group, table) for group, table in enumerate(tables)]
+        for group, (table, pages) in enumerate(zip(tables, seen, strict=True)):
+            if table is None or pages is None:
+                continue
+            if table.dim() == 2 or batch.drafts:  # the host has looked through its own
+                step.find_conflicts(group, pages)
+            if not batch.on_scratch:  # probes use one set of ids
+                step.find_other_groups(group, pages)
+        return step.fault
 
 
 class _Step:
@@ -85,6 +113,7 @@ class _Step:
         page_size: int,
         batch: CheckedBatch,
         padded: PaddedShape,
+        drafts: DeviceDrafts,
     ) -> None:
         self._out, self._layouts, self._page_size = out, layouts, page_size
         self._batch, self._shape = batch, padded.step
@@ -98,8 +127,10 @@ class _Step:
         else:
             starts[requests + 1 :] = shape.tokens
         query_lens = starts.diff()
-        self._seq_lens = seq_lens = self._real_lengths(query_lens[:requests])
-        self._computed = seq_lens - query_lens[:requests]
+        self._is_lost = torch.zeros(requests, dtype=torch.bool, device=starts.device)
+        computed = self._real_lengths(query_lens[:requests]) - query_lens[:requests]
+        self._computed = self._take_back(computed, drafts)
+        seq_lens = self._computed + query_lens[:requests]
         out.seq_lens[:, :requests] = seq_lens
         out.seq_lens[0, requests : shape.requests] = 0
         out.seq_lens[1, requests : shape.requests] = query_lens[requests:]
@@ -112,6 +143,46 @@ class _Step:
         self._positions = token + (self._computed - starts[:requests])[self._owners]
         out.positions[:tokens] = self._positions
         out.positions[tokens : padded.tokens] = 0
+        if out.sizes.tree:
+            self._place_trees(
+                token - starts[self._owners], query_lens[self._owners], drafts.parents
+            )
+
+    def _take_back(self, computed: torch.Tensor, drafts: DeviceDrafts) -> torch.Tensor:
+        """The computed tokens that stand."""
+        if (rejected := drafts.rejected) is not None:
+            is_bad = (rejected < 0) | (rejected >= computed.clamp(min=1))
+            computed = computed - rejected * ~is_bad
+            self._lose(is_bad, Fault.BAD_REJECTED, self._range(1))
+        computed = computed + drafts.advance
+        if drafts.held is not None:
+            length, held = drafts.held[self._out.message.state_slots[: len(computed)]].unbind(1)
+            self._lose((computed > 0) & (computed < length - held), Fault.NOT_HELD, self._range(1))
+        return computed
+
+    def _place_trees(
+        self, nodes: torch.Tensor, counts: torch.Tensor, given: torch.Tensor | None
+    ) -> None:
+        """Positions follow depths. Each token has its index in its request, and that one's size."""
+        out, size, parents = self._out, self._out.sizes.tree, nodes - 1
+        if given is not None:
+            given = given.to(nodes.device, non_blocking=True)
+            is_bad = (given < parents.where(counts > size, -1)) | (given >= nodes)
+            last_bad = torch.full_like(self._computed, -1)
+            last_bad.scatter_reduce_(0, self._owners, nodes.where(is_bad, -1), "amax")
+            self._lose(last_bad >= 0, Fault.BAD_PARENT, last_bad[:, None])
+            parents = given.where(last_bad[self._owners] < 0, parents)
+        found, first = ancestors(parents, nodes, size), self._computed[self._owners]
+        positions = first + nodes.where(counts > size, found.sum(1) - 1)
+        out.parents[: len(nodes)], out.positions[: len(nodes)] = parents, positions
+        for group, layout in enumerate(self._layouts):
+            is_recent = first[:, None] + found.cumsum(1) > layout.first_seen(positions)[:, None]
+            out.tree_mask[group, : len(nodes)] = pack_bits(found & is_recent)
+
+    def _lose(self, is_bad: torch.Tensor, fault: Fault, columns: torch.Tensor) -> None:
+        """Report a fault of these requests, which then write nothing of the engine's."""
+        self._is_lost |= is_bad
+        self._report(0, is_bad[:, None] * fault, columns)
 
     def _real_lengths(self, query_lens: torch.Tensor) -> torch.Tensor:
         """The host's lengths, or where those are only bounds, the device's."""
@@ -160,7 +231,8 @@ class _Step:
         )
         requests, tokens = batch.requests, batch.tokens
         if table is None:
-            out.state_slots[group, :requests] = slots = out.message.state_slots[:requests]
+            slots = out.message.state_slots[:requests].masked_fill(self._is_lost, layout.scratch)
+            out.state_slots[group, :requests] = slots
             out.written[group, :tokens] = slots[self._owners] * page_size
             return None
         columns = self._range(-(-batch.max_seq_len * layout.split // page_size))
@@ -179,7 +251,7 @@ class _Step:
 
         page = ids[self._owners, self._positions * layout.split // page_size]
         slots = page * page_size + self._positions % page_size
-        is_stored = page != layout.scratch
+        is_stored = (page != layout.scratch) & ~self._is_lost[self._owners]
         if batch.slot_mapping is not None:
             given = batch.slot_mapping[:tokens]
             wrong = (is_stored & (given >= 0) & (given != slots))[:, None] * Fault.WRONG_SLOT

@@ -21,6 +21,10 @@ class Fault(enum.IntEnum):
     WRONG_SLOT = 5
     BAD_PAGE = 6
     BAD_LENGTH = 7
+    BAD_PARENT = 8
+    NOT_HELD = 9
+    BAD_REJECTED = 10
+    BAD_NODE = 11
 
 
 _PLACE = "column {column} of its page_table row"
@@ -35,6 +39,13 @@ _CAUSES = {
     Fault.BAD_PAGE: f"{_PLACE} has a page id out of range",
     Fault.BAD_LENGTH: "its entry in seq_lens is below its query's length, past max_seq_len or the "
     "page table, or at odds with host_seq_lens",
+    Fault.BAD_PARENT: "parents is out of range at its token {column}: a parent is an earlier one "
+    "of its new tokens or -1, and only a chain may have more than 1 + speculative_tokens",
+    Fault.NOT_HELD: "it has rejected more tokens than its state can take back, which is "
+    "speculative_tokens below the greatest length that it has had",
+    Fault.BAD_REJECTED: "its entry in rejected is out of range: it must be 0, or positive and "
+    "below its computed_lens",
+    Fault.BAD_NODE: "the node given to accept is out of range",
 }
 
 
@@ -86,4 +97,5 @@ def _describe(step: int, word: int) -> str:
     group, word = divmod(word, 1 << GROUP_SHIFT)
     request, column = divmod(word, 1 << REQUEST_SHIFT)
     cause = _CAUSES[Fault(kind)].format(column=column)
-    return f"step {step} has no valid result: for request {request} in group {group}, {cause}"
+    where = f" in group {group}" * (kind <= Fault.BAD_LENGTH)  # the others concern every group
+    return f"step {step} has no valid result: for request {request}{where}, {cause}"

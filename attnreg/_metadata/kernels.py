@@ -3,53 +3,63 @@
 import triton
 import triton.language as tl
 
-from attnreg._metadata import faults
-from attnreg._metadata.layout import GroupLayout
 from attnreg._metadata.receive import copy_inputs
-from attnreg._resolver.memory import HEADER_FIELDS
-
-# The header's fields: first the step's, then each group's table's. An address of 0 means "none".
-STEP_FIELDS = (
-    TURN,
-    NEXT_TURN,
-    COPIES,  # of inputs, whose records follow the tables'
-    REQUESTS,
-    TOKENS,
-    PADDED_REQUESTS,
-    PADDED_TOKENS,
+from attnreg._metadata.records import (
+    ADVANCE,
+    BAD_LENGTH,
+    BAD_PAGE,
+    BAD_PARENT,
+    BAD_REJECTED,
+    CAPACITY,
+    COLUMN_STRIDE,
+    COPIES,
+    DECODE_LEN,
+    FIELDS,
+    HELD,
+    HELD_STRIDE,
+    IDS,
+    ITEMSIZE,
+    LIST_AT,
     MODEL_REQUESTS,
     MODEL_TOKENS,
-    DECODE_LEN,  # 0 unless the step is a uniform decode
-    ON_DECODE_BACKENDS,
-    ON_SCRATCH,
-    SEQ_LENS,
-    SEQ_LENS_ITEMSIZE,
-    SLOT_MAPPING,
-    SLOT_MAPPING_ITEMSIZE,
-) = tuple(map(tl.constexpr, range(16)))
-TABLE_FIELDS = IDS, ITEMSIZE, ROW_STRIDE, COLUMN_STRIDE, ROWS = tuple(map(tl.constexpr, range(5)))
-(
-    CAPACITY,
-    SIZE,
-    SCRATCH,
-    NEXT_IN_POOL,
-    SPLIT,
-    WINDOW,
-    CHUNKED,
-    PADS_QUERIES,
     NEEDS_HOST_LENGTHS,
     NEEDS_UNSHARED_DECODES,
-    WIDTH,
+    NEXT_IN_POOL,
+    NEXT_TURN,
+    NOT_HELD,
+    ON_SCRATCH,
+    OTHER_GROUP,
+    PADDED_REQUESTS,
+    PADDED_TOKENS,
+    PADS_QUERIES,
+    PAGE_TWICE,
+    REJECTED,
+    REJECTED_ITEMSIZE,
+    REQUESTS,
+    ROW_STRIDE,
+    ROWS,
+    SAME_SLOT,
+    SCRATCH,
+    SEQ_LENS,
+    SEQ_LENS_ITEMSIZE,
+    SHARED_PAGE,
+    SIZE,
+    SLOT_MAPPING,
+    SLOT_MAPPING_ITEMSIZE,
+    SPLIT,
     TABLE_AT,
-    LIST_AT,
-) = map(tl.constexpr, range(len(GroupLayout._fields)))
-SHARED_PAGE, OTHER_GROUP, PAGE_TWICE, SAME_SLOT, WRONG_SLOT, BAD_PAGE, BAD_LENGTH = (
-    tl.constexpr(fault.value) for fault in faults.Fault
+    TOKENS,
+    TURN,
+    WIDTH,
+    WRONG_SLOT,
+    field,
+    first_seen,
+    layout_of,
+    load_ints,
+    report,
 )
-KIND_SHIFT, GROUP_SHIFT, REQUEST_SHIFT = map(
-    tl.constexpr, (faults.KIND_SHIFT, faults.GROUP_SHIFT, faults.REQUEST_SHIFT)
-)
-FIELDS = tl.constexpr(HEADER_FIELDS)
+from attnreg._metadata.tree_kernels import find_bad_parent, place_tree
+
 BLOCK = tl.constexpr(256)
 COLUMNS, WRITES = tl.constexpr(32), tl.constexpr(64)
 
@@ -70,21 +80,26 @@ def place_tokens(
     max_tokens,
     BUCKETS: tl.constexpr,
     PAGE: tl.constexpr,
+    trees,
+    TREE: tl.constexpr,
 ):
-    """Lengths, positions and the slot mapping. The program after the last request's pads."""
+    """Lengths, positions and the slot mapping. The program after the last request's pads.
+
+    `TREE` is the most tokens in a tree, or 0 if there are no trees.
+    """
     header, sent_starts, _, sent_state_slots = message
     request, group = tl.program_id(0), tl.program_id(1)
-    requests = _field(header, REQUESTS)
+    requests = field(header, REQUESTS)
     if request > requests:
         return
-    fault = fault_words + _field(header, TURN)
-    layout = _layout(header, layouts, group)
+    fault = fault_words + field(header, TURN)
+    layout = layout_of(header, layouts, group)
     _, positions, last_tokens, query_starts, seq_lens = shared
     slot_mapping, written, write_counts = by_token
     state_slots, page_ranges, page_starts, shares_pages = by_request
     first_token, first_request = group.to(tl.int64) * max_tokens, group * max_requests
     slot_mapping, written = slot_mapping + first_token, written + first_token
-    kernel_page = PAGE // _field(layout, SPLIT)
+    kernel_page = PAGE // field(layout, SPLIT)
 
     pages_before = 0
     if tl.load(layout + LIST_AT) >= 0:
@@ -94,21 +109,30 @@ def place_tokens(
             pages_before += tl.sum(tl.cdiv(lengths, kernel_page))
 
     if request == requests:
-        tl.store(turn, _field(header, NEXT_TURN))
+        tl.store(turn, field(header, NEXT_TURN))
         _pad_tokens(header, layout, shared, slot_mapping, PAGE)
         _pad_requests(header, layout, shared, by_request, max_requests, pages_before, kernel_page)
     else:
         start, end = tl.load(sent_starts + request), tl.load(sent_starts + request + 1)
-        seq_len, is_wrong = _lengths(message, layout, request, request < requests)
+        seq_len, kind = _lengths(message, layout, request, request < requests)
         computed, at = seq_len - (end - start), first_request + request
         if group == 0:
             tl.store(query_starts + request, start)
             tl.store(seq_lens + request, seq_len)
             tl.store(seq_lens + max_requests + request, seq_len)
             tl.store(last_tokens + request, end - 1)
-        state_slot = tl.load(sent_state_slots + request)
+        state_slot, column = tl.load(sent_state_slots + request), request * 0
+        kind = tl.maximum(kind, _check_held(header, state_slot, computed))
+        if TREE:
+            column = find_bad_parent(header, start, end, TREE)
+            kind = tl.maximum(kind, (column >= 0).to(tl.int32) * BAD_PARENT)
+            if end - start <= TREE:
+                span = (start, end - start, computed)
+                place_tree(header, layout, trees, positions, max_tokens, span, column < 0, TREE)
+        is_lost = kind > BAD_LENGTH  # so it writes nothing of the engine's
+        state_slot = tl.where(is_lost, field(layout, SCRATCH), state_slot)
         tl.store(state_slots + at, state_slot)
-        tl.store(page_ranges + 2 * at, _first_seen(layout, computed) // kernel_page)
+        tl.store(page_ranges + 2 * at, first_seen(layout, computed) // kernel_page)
         tl.store(page_ranges + 2 * at + 1, (seq_len - 1) // kernel_page)
         tl.store(page_starts + at, pages_before)
         tl.store(shares_pages + at, 0)
@@ -116,16 +140,16 @@ def place_tokens(
         for block in range(start, end, BLOCK):
             token = block + tl.arange(0, BLOCK)
             is_token, position = token < end, computed + token - start
-            if group == 0:
+            if (group == 0) & (end - start > TREE):
                 tl.store(positions + token, position, mask=is_token)
-            if _field(layout, WIDTH) == 0:
+            if field(layout, WIDTH) == 0:
                 page = state_slot + 0 * token
                 tl.store(written + token, page * PAGE, mask=is_token)
             else:
                 page, _unused = _page_ids(header, layout, request, position // PAGE, is_token)
                 place = (request, token, position, page)
-                slot = _slots(header, layout, fault, place, is_token, PAGE)
-                scratch_slot = _field(layout, SCRATCH) * PAGE
+                slot = tl.where(is_lost, -1, _slots(header, layout, fault, place, is_token, PAGE))
+                scratch_slot = field(layout, SCRATCH) * PAGE
                 tl.store(
                     slot_mapping + token, tl.where(slot < 0, scratch_slot, slot), mask=is_token
                 )
@@ -133,19 +157,30 @@ def place_tokens(
             for way in tl.static_range(2):
                 counter = _counter(write_counts, group, way, page, BUCKETS)
                 tl.atomic_add(counter, 1, mask=is_token, sem="relaxed")
-        _report(fault, is_wrong.to(tl.int32) * BAD_LENGTH, request, request * 0)
+        report(fault, kind, request, tl.maximum(column, 0))
+
+
+@triton.jit
+def _check_held(header, state_slot, computed):
+    """A fault if the request goes back past the drafts that its state holds."""
+    kind, address = computed * 0, tl.load(header + HELD)
+    if address != 0:
+        lengths = address.to(tl.pointer_type(tl.int32)) + state_slot * tl.load(header + HELD_STRIDE)
+        folded = tl.load(lengths) - tl.load(lengths + 1)
+        kind = ((computed > 0) & (computed < folded)).to(tl.int32) * NOT_HELD
+    return kind
 
 
 @triton.jit
 def _slots(header, layout, fault, place, is_token, PAGE: tl.constexpr):
     """Each token's slot, or -1 if it is to write nothing of the engine's."""
     request, token, position, page = place
-    slot = tl.where(page == _field(layout, SCRATCH), -1, page * PAGE + position % PAGE)
+    slot = tl.where(page == field(layout, SCRATCH), -1, page * PAGE + position % PAGE)
     address = tl.load(header + SLOT_MAPPING)
     if address != 0:
-        given = _load_ints(address, _field(header, SLOT_MAPPING_ITEMSIZE), token, is_token)
+        given = load_ints(address, field(header, SLOT_MAPPING_ITEMSIZE), token, is_token)
         is_wrong = is_token & (slot >= 0) & (given >= 0) & (given != slot)
-        _report(fault, is_wrong.to(tl.int32) * WRONG_SLOT, request, position // PAGE)
+        report(fault, is_wrong.to(tl.int32) * WRONG_SLOT, request, position // PAGE)
         slot = tl.where(given == slot, slot, -1)
     return slot
 
@@ -153,11 +188,11 @@ def _slots(header, layout, fault, place, is_token, PAGE: tl.constexpr):
 @triton.jit
 def _pad_tokens(header, layout, shared, slot_mapping, PAGE: tl.constexpr):
     _, positions, _, _, _ = shared
-    end = _field(header, MODEL_TOKENS)
-    for block in range(_field(header, TOKENS), end, BLOCK):
+    end = field(header, MODEL_TOKENS)
+    for block in range(field(header, TOKENS), end, BLOCK):
         token = block + tl.arange(0, BLOCK)
         tl.store(positions + token, 0, mask=token < end)
-        tl.store(slot_mapping + token, _field(layout, SCRATCH) * PAGE, mask=token < end)
+        tl.store(slot_mapping + token, field(layout, SCRATCH) * PAGE, mask=token < end)
 
 
 @triton.jit
@@ -165,14 +200,14 @@ def _pad_requests(header, layout, shared, by_request, max_requests, pages_before
     """In a decode, each padding request has a whole query. Otherwise the first has all the rest."""
     counts, _, last_tokens, query_starts, seq_lens = shared
     state_slots, page_ranges, page_starts, shares_pages = by_request
-    requests, tokens = _field(header, REQUESTS), _field(header, TOKENS)
-    decode_len = _field(header, DECODE_LEN)
-    query_len = tl.where(decode_len > 0, decode_len, _field(header, PADDED_TOKENS) - tokens)
-    page_count = tl.cdiv(query_len, kernel_page) * _field(layout, PADS_QUERIES)
+    requests, tokens = field(header, REQUESTS), field(header, TOKENS)
+    decode_len = field(header, DECODE_LEN)
+    query_len = tl.where(decode_len > 0, decode_len, field(header, PADDED_TOKENS) - tokens)
+    page_count = tl.cdiv(query_len, kernel_page) * field(layout, PADS_QUERIES)
     with_query = tl.where(decode_len > 0, max_requests, 1)
     tl.store(counts, requests)
     tl.store(counts + 1, tokens)
-    end = tl.maximum(_field(header, PADDED_REQUESTS) + 1, _field(header, MODEL_REQUESTS))
+    end = tl.maximum(field(header, PADDED_REQUESTS) + 1, field(header, MODEL_REQUESTS))
     for block in range(requests, end, BLOCK):
         request = block + tl.arange(0, BLOCK)
         wanted, at = request < end, tl.program_id(1) * max_requests + request
@@ -182,7 +217,7 @@ def _pad_requests(header, layout, shared, by_request, max_requests, pages_before
         tl.store(seq_lens + request, 0, mask=wanted)
         tl.store(seq_lens + max_requests + request, has_query * query_len, mask=wanted)
         tl.store(last_tokens + request, 0, mask=wanted)
-        tl.store(state_slots + at, _field(layout, SCRATCH), mask=wanted)
+        tl.store(state_slots + at, field(layout, SCRATCH), mask=wanted)
         tl.store(page_ranges + 2 * at, 0, mask=wanted)
         tl.store(page_ranges + 2 * at + 1, tl.maximum(has_query * page_count - 1, 0), mask=wanted)
         tl.store(page_starts + at, pages_before + before * page_count, mask=wanted)
@@ -206,42 +241,42 @@ def gather_pages(
 ):
     """The inputs, the page table and list, and the check of every id that a new token sees."""
     header, _, _, _ = message
-    group, padded_requests = tl.program_id(1), _field(header, PADDED_REQUESTS)
+    group, padded_requests = tl.program_id(1), field(header, PADDED_REQUESTS)
     if group == 0:
-        copy_inputs(header + (1 + tl.num_programs(1)) * FIELDS, _field(header, COPIES))
-    fault = fault_words + _field(header, TURN)
+        copy_inputs(header + (1 + tl.num_programs(1)) * FIELDS, field(header, COPIES))
+    fault = fault_words + field(header, TURN)
     lanes = tl.num_programs(0) // tl.maximum(padded_requests, 1)
     request, lane = tl.program_id(0) // lanes, tl.program_id(0) % lanes
-    layout = _layout(header, layouts, group)
-    if (request >= padded_requests) | (_field(layout, WIDTH) == 0):
+    layout = layout_of(header, layouts, group)
+    if (request >= padded_requests) | (field(layout, WIDTH) == 0):
         return
     _, _, _, _, seq_lens = shared
     _, page_ranges, page_starts, shares_pages = by_request
-    at, split = group * max_requests + request, _field(layout, SPLIT)
+    at, split = group * max_requests + request, field(layout, SPLIT)
     first, last = tl.load(page_ranges + 2 * at), tl.load(page_ranges + 2 * at + 1)
     table_at, list_at = tl.load(layout + TABLE_AT), tl.load(layout + LIST_AT)
     row = pages + table_at + request * tl.load(layout + WIDTH)
     list_start, list_end = tl.load(page_starts + at), tl.load(page_starts + at + 1)
-    is_real = request < _field(header, REQUESTS)
+    is_real = request < field(header, REQUESTS)
 
     for block in range(tl.where(list_at < 0, first, 0) + lane * COLUMNS, last + 1, lanes * COLUMNS):
         column = block + tl.arange(0, COLUMNS)
         wanted = column <= last
         source = tl.where(is_real, tl.where(column < first, last, column), 0)  # visible_columns
-        page = tl.zeros_like(column) + _field(layout, SCRATCH)
+        page = tl.zeros_like(column) + field(layout, SCRATCH)
         if is_real:
             page, is_bad = _page_ids(header, layout, request, source // split, wanted)
             kind = is_bad.to(tl.int32) * BAD_PAGE
-            is_seen = wanted & (column >= first) & (page != _field(layout, SCRATCH))
+            is_seen = wanted & (column >= first) & (page != field(layout, SCRATCH))
             seen = (tl.where(is_seen, page, -2), source // split, request)
             if _may_conflict(message, layouts, shared, by_token, seen, BUCKETS, PAGE):
                 kind = tl.maximum(
                     kind, _conflicts(message, layouts, shared, by_token, max_tokens, seen, PAGE)
                 )
             tl.store(shares_pages + at + 0 * column, 1, mask=kind == SHARED_PAGE)
-            if _field(header, DECODE_LEN) * _field(layout, NEEDS_UNSHARED_DECODES) == 0:
+            if field(header, DECODE_LEN) * field(layout, NEEDS_UNSHARED_DECODES) == 0:
                 kind = tl.where(kind == SHARED_PAGE, 0, kind)
-            _report(fault, kind, request, source // split)
+            report(fault, kind, request, source // split)
             if table_at < 0:  # the backend reads the engine's table, so keep it off this row
                 tl.store(seq_lens + request + 0 * column, 0, mask=is_bad)
         page = page * split + source % split
@@ -279,10 +314,10 @@ def _may_conflict(
     own = tl.maximum(tl.minimum(first + end - start, PAGE) - tl.maximum(first, 0), 0)
     group = tl.program_id(1)
     writers = _most_writers(write_counts, group, page, BUCKETS)
-    mate = _field(_layout(header, layouts, group), NEXT_IN_POOL)
+    mate = field(layout_of(header, layouts, group), NEXT_IN_POOL)
     while mate != group:
         writers += _most_writers(write_counts, mate, page, BUCKETS)
-        mate = _field(_layout(header, layouts, mate), NEXT_IN_POOL)
+        mate = field(layout_of(header, layouts, mate), NEXT_IN_POOL)
     return tl.max(((page >= 0) & (writers > own)).to(tl.int32)) > 0
 
 
@@ -299,7 +334,7 @@ def _conflicts(message, layouts, shared, by_token, max_tokens, seen, PAGE: tl.co
     _, positions, _, _, _ = shared
     _, written, _ = by_token
     page, column, request = seen
-    group, tokens = tl.program_id(1), _field(header, TOKENS)
+    group, tokens = tl.program_id(1), field(header, TOKENS)
     start, end = tl.load(sent_starts + request), tl.load(sent_starts + request + 1)
     # The token of this request that would go to the start of each page.
     first_token = (column * PAGE - tl.load(positions + start) + start)[:, None]
@@ -315,40 +350,37 @@ def _conflicts(message, layouts, shared, by_token, max_tokens, seen, PAGE: tl.co
         meets = page[:, None] == tl.where(slot < 0, -1, slot // PAGE)
         worst = tl.maximum(worst, tl.where(meets & ~(is_own & (rival == token)), kind, 0))
 
-    mate = _field(_layout(header, layouts, group), NEXT_IN_POOL)
-    while (mate != group) & (_field(header, ON_SCRATCH) == 0):  # probes use one set of ids
+    mate = field(layout_of(header, layouts, group), NEXT_IN_POOL)
+    while (mate != group) & (field(header, ON_SCRATCH) == 0):  # probes use one set of ids
         for block in range(0, tokens, WRITES):
             token = block + tl.arange(0, WRITES)[None, :]
             slot = tl.load(written + mate.to(tl.int64) * max_tokens + token, token < tokens, -1)
             meets = page[:, None] == tl.where(slot < 0, -1, slot // PAGE)
             worst = tl.maximum(worst, meets.to(tl.int32) * OTHER_GROUP)
-        mate = _field(_layout(header, layouts, mate), NEXT_IN_POOL)
+        mate = field(layout_of(header, layouts, mate), NEXT_IN_POOL)
     return tl.max(worst, 1)
 
 
 @triton.jit
 def _lengths(message, layout, request, wanted):
-    """The host's lengths, or where those are only bounds, the device's; and which are wrong."""
+    """The host's lengths, or where those are only bounds, the device's; and each one's fault."""
     header, sent_starts, sent_lens, _ = message
     length = tl.load(sent_lens + request, mask=wanted, other=0)
-    is_wrong = length < 0
+    end = tl.load(sent_starts + request + 1, mask=wanted, other=0)
+    query_len, kind = end - tl.load(sent_starts + request, mask=wanted, other=0), length * 0
     address = tl.load(header + SEQ_LENS)
     if address != 0:
-        given = _load_ints(address, _field(header, SEQ_LENS_ITEMSIZE), request, wanted)
-        if _field(layout, NEEDS_HOST_LENGTHS) == 0:
-            end = tl.load(sent_starts + request + 1, mask=wanted, other=0)
-            query_len = end - tl.load(sent_starts + request, mask=wanted, other=0)
+        given = load_ints(address, field(header, SEQ_LENS_ITEMSIZE), request, wanted)
+        if field(layout, NEEDS_HOST_LENGTHS) == 0:
             length = tl.minimum(tl.maximum(given, query_len), length).to(tl.int32)
-        is_wrong = length != given
-    return length, is_wrong
-
-
-@triton.jit
-def _first_seen(layout, computed):
-    window = _field(layout, WINDOW)
-    sliding = tl.maximum(computed - window + 1, 0)
-    chunked = computed - computed % tl.maximum(window, 1)
-    return tl.where(window == 0, 0, tl.where(_field(layout, CHUNKED) != 0, chunked, sliding))
+        kind = (length != given).to(tl.int32) * BAD_LENGTH
+    address = tl.load(header + REJECTED)
+    if address != 0:
+        rejected = load_ints(address, field(header, REJECTED_ITEMSIZE), request, wanted)
+        is_bad = (rejected < 0) | (rejected >= tl.maximum(length - query_len, 1))
+        length -= tl.where(is_bad, 0, rejected).to(tl.int32)
+        kind = is_bad.to(tl.int32) * BAD_REJECTED
+    return length + wanted.to(tl.int32) * field(header, ADVANCE), kind
 
 
 @triton.jit
@@ -359,34 +391,7 @@ def _page_ids(header, layout, request, column, wanted):
     if rows != 0:
         row = tl.load(rows.to(tl.pointer_type(tl.int32)) + request)
     index = row * tl.load(table + ROW_STRIDE) + column * tl.load(table + COLUMN_STRIDE)
-    ids = _load_ints(tl.load(table + IDS), _field(table, ITEMSIZE), index, wanted)
-    limit = tl.load(layout + tl.where(_field(header, ON_SCRATCH) != 0, SIZE, CAPACITY))
+    ids = load_ints(tl.load(table + IDS), field(table, ITEMSIZE), index, wanted)
+    limit = tl.load(layout + tl.where(field(header, ON_SCRATCH) != 0, SIZE, CAPACITY))
     is_bad = wanted & ((ids < 0) | (ids >= limit))
     return tl.where(is_bad, tl.load(layout + SCRATCH), ids).to(tl.int32), is_bad
-
-
-@triton.jit
-def _load_ints(address, itemsize, index, wanted):
-    if itemsize == 8:
-        values = tl.load(address.to(tl.pointer_type(tl.int64)) + index, mask=wanted, other=0)
-    else:
-        narrow = tl.load(address.to(tl.pointer_type(tl.int32)) + index, mask=wanted, other=0)
-        values = narrow.to(tl.int64)
-    return values
-
-
-@triton.jit
-def _report(fault, kind, request, column):
-    word = (kind.to(tl.int64) << KIND_SHIFT) + (tl.program_id(1).to(tl.int64) << GROUP_SHIFT)
-    word += (request.to(tl.int64) << REQUEST_SHIFT) + column
-    tl.store(fault + 0 * column, word, mask=kind != 0)
-
-
-@triton.jit
-def _layout(header, layouts, group):
-    return layouts + (_field(header, ON_DECODE_BACKENDS) * tl.num_programs(1) + group) * FIELDS
-
-
-@triton.jit
-def _field(record, FIELD: tl.constexpr):
-    return tl.load(record + FIELD).to(tl.int32)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from attnreg._metadata.records import ADVANCE, COPIES
+
 # Sizes are in int32 words.
 COPY_FIELDS = SOURCE, TARGET, SIZE, PADDED_SIZE, PADDING_BITS = tuple(map(tl.constexpr, range(5)))
 FIELDS = tl.constexpr(len(COPY_FIELDS))
@@ -19,9 +21,23 @@ def receive(ring, turn, received, message_size, write_counts, counts_size):
         word = block + tl.arange(0, BLOCK)
         wanted = word < message_size
         tl.store(received + word, tl.load(message + word, mask=wanted), mask=wanted)
-    for block in range(first, counts_size, stride):
+    _clear(write_counts, counts_size)
+
+
+@triton.jit(do_not_specialize=["counts_size"])
+def advance(header, write_counts, counts_size):
+    """In place of `receive`: make the last message that of its loop's next pass."""
+    if tl.program_id(0) == 0:
+        tl.store(header + ADVANCE, tl.load(header + ADVANCE) + 1)
+        tl.store(header + COPIES, 0)
+    _clear(write_counts, counts_size)
+
+
+@triton.jit
+def _clear(words, size):
+    for block in range(tl.program_id(0) * BLOCK, size, tl.num_programs(0) * BLOCK):
         word = block + tl.arange(0, BLOCK)
-        tl.store(write_counts + word, 0, mask=word < counts_size)
+        tl.store(words + word, 0, mask=word < size)
 
 
 @triton.jit

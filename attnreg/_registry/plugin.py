@@ -54,6 +54,10 @@ class Plugin:
         elif isinstance(spec, StateSpec) and not (spec.recurrence or info.runs_mixers):
             reasons.append("runs only named recurrences, not a model's own mixer")
         in_bounds = not reasons
+        if config.tree_drafts and spec.kind == "state":
+            reasons.append("a state takes its tokens in one order, so it cannot run tree_drafts")
+        elif config.tree_drafts and "tree_drafts" not in info.features:
+            reasons.append("does not support tree_drafts")
         quantised = ("fp8_kv",) if config.fp8_kv and spec.kind != "state" else ()
         is_foreign = spec.kind == "state" and "state" not in info.kinds
         features = spec.needs if is_foreign else (*spec.features, *quantised)

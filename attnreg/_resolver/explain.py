@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from attnreg._resolver.groups import Group
 from attnreg._specs.layers import Spec, StateSpec
 from attnreg._specs.modes import GraphMode
+from attnreg._specs.report import Need
 
 
 def explain_group(group: Group) -> str:
@@ -32,6 +33,12 @@ def explain_drafts(groups: Sequence[Group], mode: GraphMode) -> Iterator[str]:
                 f"{group.backend} takes only uniform decodes for {group}, so a step in which some "
                 "request brings fewer drafts has no decode graph"
             )
+        for offer in choice.offers:
+            if Need.HOST_LENGTHS in offer.support.needs:
+                yield (
+                    f"{offer.backend} needs exact lengths on the host for {group}, so each of its "
+                    "steps that has Batch.rejected waits for the device"
+                )
 
 
 def describe_spec(spec: Spec) -> str:

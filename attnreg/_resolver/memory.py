@@ -27,6 +27,7 @@ class MetadataSizes:
         widths: For each group, the columns of its page table. A state group has none.
         tables: For each group, the entries of that table.
         page_lists: For each group, the entries of its flat page list, if a backend needs one.
+        tree: The most tokens in a tree of drafts, or 0 if there are no trees.
     """
 
     requests: int
@@ -34,6 +35,7 @@ class MetadataSizes:
     widths: tuple[int, ...]
     tables: tuple[int, ...]
     page_lists: tuple[int, ...]
+    tree: int
 
     @classmethod
     def of(cls, config: Config, mode: GraphMode, page_size: int, groups: Sequence[Group]) -> Self:
@@ -49,7 +51,8 @@ class MetadataSizes:
             tables.append((config.max_seqs + 1) * width)
             page_lists.append(tables[-1] * any(Need.PAGE_LIST in each.needs for each in reports))
         requests, tokens = _aligned(config.max_seqs + 2), _aligned(config.step_tokens)
-        return cls(requests, tokens, tuple(widths), tuple(tables), tuple(page_lists))
+        tree = config.query_len * config.tree_drafts
+        return cls(requests, tokens, tuple(widths), tuple(tables), tuple(page_lists), tree)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -72,6 +75,8 @@ class MetadataSizes:
             "page_ranges": (groups, requests, 2),
             "page_starts": (groups, requests),
             "shares_pages": (groups, requests),
+            "parents": (tokens * bool(self.tree),),
+            "tree_mask": (groups, tokens, -(-self.tree // 32)),
             "pages": (sum(self.tables) + sum(self.page_lists),),
         }
 

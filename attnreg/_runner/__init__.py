@@ -30,6 +30,7 @@ from attnreg._graphs.stats import Stats
 from attnreg._metadata.batch import Batch, PaddedBatch
 from attnreg._runner.group_runtime import GroupRuntime
 from attnreg._runner.inputs import RequestInput, TokenInput
+from attnreg._runner.loop import Loop
 from attnreg._runner.runner import Runner
 from attnreg._runner.runtime import PreparedStep, Runtime
 
@@ -49,6 +50,7 @@ __all__ = [
     "GroupRuntime",
     "HostLengths",
     "KVCache",
+    "Loop",
     "MambaCall",
     "Mixer",
     "PaddedBatch",

@@ -1,41 +1,76 @@
-"""Refusing a step whose state would still hold rejected drafts."""
+"""What taking back rejected drafts asks of the cache, and refusing a step that asks too much."""
+
+import contextlib
+from collections.abc import Iterator
 
 import numpy as np
+import torch
 
+from attnreg._contract.cache import Cache
 from attnreg._errors import StepError
-from attnreg._metadata.batch import CheckedBatch, IntArray
+from attnreg._metadata.batch import CheckedBatch, Drafts, IntArray
+from attnreg._metadata.lengths import host_ints
+from attnreg._metadata.trees import Pages
+from attnreg._resolver.plan import Plan
 from attnreg._runner.state_copy import StateCopier
+from attnreg._specs.layers import StateSpec
 
 _UNCOUNTED = ". A write is seen only if the state was allocated outside torch.inference_mode"
+
+
+def paged_tensors(plan: Plan, cache: Cache) -> Pages:
+    """All that the cache keeps for a token. A latent's values are part of its keys."""
+    found: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
+    for group in plan.groups:
+        for layer in group.layers:
+            for pages in (cache.kv[layer].keys, cache.kv[layer].values):
+                found.setdefault((group.index, pages.data_ptr()), (group.index, pages))
+    return list(found.values())
+
+
+def held_drafts(plan: Plan, cache: Cache) -> torch.Tensor | None:
+    """If every state layer holds drafts, the `RecurrenceCall.lengths` of one. All are equal."""
+    specs = {g.layers[0]: g.spec for g in plan.groups if isinstance(g.spec, StateSpec)}
+    all_hold = specs and all(spec.drafts for spec in specs.values())
+    return cache.state[min(specs)][-1] if all_hold else None
 
 
 class RejectedDrafts:
     """A state gives back only the drafts that it holds, and a mixer's holds none.
 
+    The host follows each slot's lengths, so that it can refuse a step before anything changes.
+    Where it has lost track of them, it has the device compare the step with what the slot holds.
     An engine that has written to the state since is trusted to have put it right.
 
     Args:
+        held: See `held_drafts`.
         most: The tokens that every state layer can take back.
     """
 
-    def __init__(self, copier: StateCopier, most: int) -> None:
-        # An engine that restores states restores every layer's, so one tensor is enough to watch.
-        self._copier, self._state, self._most = copier, copier.tensors[0], most
-        self._writes = 0
-        self._last_starts, self._last_ends = np.zeros((2, len(self._state)), np.int64)
-        # From which length on each slot has taken in tokens with no gap. Drafts may span steps.
-        self._run_starts = self._last_starts.copy()
+    def __init__(self, copier: StateCopier, held: torch.Tensor | None, most: int) -> None:
+        self._copier, self._state, self._held, self._most = copier, copier.tensors[0], held, most
+        self._writes = copier.writes
+        self._slots = np.zeros((5, len(self._state)), np.int64)
+        # A run is the tokens that a slot has taken in with no gap. Drafts may span its steps.
+        self._run_starts, self._greatest, self._last_starts, self._last_ends = self._slots[:4]
+        self._is_lost = self._slots[4]
+        self._has_lost_any = False
 
     def check(self, batch: CheckedBatch) -> None:
-        slots = batch.state_slots
-        if self._count_writes() != self._writes or self._copier.may_be_in_a_graph:
-            self._last_ends[:] = 0  # any slot may now hold another request
-        if slots is None or batch.on_scratch:
+        self._forget_if_written()
+        slots, drafts = batch.state_slots, batch.drafts
+        if slots is None or batch.on_scratch or (drafts and drafts.rejected is not None):
             return
-        computed, ends = _computed_lens(batch), self._last_ends[slots]
-        is_inside = (self._run_starts[slots] < computed) & (computed + self._most < ends)
+        is_blind = self._copier.may_be_in_a_graph
+        if self._held is not None and (is_blind or self._is_lost[slots].any()):
+            batch.drafts = drafts = drafts or Drafts()
+            drafts.held = self._held
+        if is_blind:
+            return
+        (computed, ends), greatest = _span(batch), self._greatest[slots]
+        is_inside = (self._run_starts[slots] < computed) & (computed + self._most < greatest)
         if is_inside.any():  # but a loop that times a step may repeat it
-            is_inside &= (computed != self._last_starts[slots]) | (batch.seq_lens != ends)
+            is_inside &= (computed != self._last_starts[slots]) | (ends != self._last_ends[slots])
         if is_inside.any():
             request = is_inside.argmax()
             limit = (
@@ -46,24 +81,49 @@ class RejectedDrafts:
             )
             raise StepError(
                 f"computed_lens[{request}] is {computed[request]}, but state slot {slots[request]} "
-                f"has taken in {ends[request]} tokens. {limit}"
+                f"has taken in {greatest[request]} tokens. {limit}"
                 + _UNCOUNTED
                 * self._state.is_inference()
             )
 
-    def record(self, batch: CheckedBatch) -> None:
+    def record(self, batch: CheckedBatch, more_passes: int) -> None:
         """Call it once the step has been queued."""
-        if (slots := batch.state_slots) is not None and not batch.on_scratch:
-            computed, starts = _computed_lens(batch), self._run_starts[slots]
-            is_apart = (computed < starts) | (computed > self._last_ends[slots])
-            starts[is_apart] = computed[is_apart]
-            self._run_starts[slots] = starts
-            self._last_starts[slots], self._last_ends[slots] = computed, batch.seq_lens
-        self._writes = self._count_writes()
+        self._writes = self._copier.writes
+        if (slots := batch.state_slots) is None or batch.on_scratch:
+            return
+        if batch.drafts and batch.drafts.rejected is not None:
+            self._slots[:, slots] = 0
+            self._is_lost[slots], self._has_lost_any = True, True
+            return
+        (computed, ends), starts, greatest = (
+            _span(batch),
+            self._run_starts[slots],
+            self._greatest[slots],
+        )
+        is_apart = (computed <= starts) | (computed > self._last_ends[slots])
+        starts[is_apart], greatest[is_apart] = computed[is_apart], 0
+        ends = ends + more_passes
+        self._run_starts[slots], self._greatest[slots] = starts, np.maximum(greatest, ends)
+        self._last_starts[slots], self._last_ends[slots] = computed + more_passes, ends
+        if self._has_lost_any:
+            self._is_lost[slots[computed == 0]] = False
 
-    def _count_writes(self) -> int:
-        return self._copier.copies + (0 if self._state.is_inference() else self._state._version)
+    @contextlib.contextmanager
+    def copying(self, sources: object, targets: object) -> Iterator[None]:
+        """The scope of `copy_state`, after which each target has its source's past."""
+        self._forget_if_written()
+        yield
+        self._writes = self._copier.writes
+        if not self._copier.may_be_in_a_graph:
+            read, written = host_ints("sources", sources), host_ints("targets", targets)
+            self._slots[:, written] = self._slots[:, read]
+
+    def _forget_if_written(self) -> None:
+        if self._copier.writes != self._writes:
+            self._slots[:4] = 0  # any slot may now hold another request
 
 
-def _computed_lens(batch: CheckedBatch) -> IntArray:
-    return batch.seq_lens - batch.query_starts[1:] + batch.query_starts[:-1]
+def _span(batch: CheckedBatch) -> tuple[IntArray, IntArray]:
+    """Each request's length before the step, and after it."""
+    ends = batch.seq_lens + batch.drafts.advance if batch.drafts else batch.seq_lens
+    return ends - batch.query_starts[1:] + batch.query_starts[:-1], ends

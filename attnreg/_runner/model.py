@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 from attnreg._errors import AttnregWarning
 from attnreg._forward.tape import Rows
 from attnreg._graphs.dispatch import GraphKey
+from attnreg._metadata.batch import HostInts
 from attnreg._runner.drafts import RejectedDrafts
 from attnreg._runner.inputs import Input, Inputs
 from attnreg._runner.outputs import Outputs, Result
@@ -36,12 +37,17 @@ class Captured:
 
     Attributes:
         loads: Whether it is one graph that also derives the step's metadata.
+        more_passes: In a drafter's loop, those after the first.
     """
 
     program: list[Callable[[], object]]
     result: Result
     buffers: list[torch.Tensor]
     loads: bool
+    more_passes: int = 0
+
+
+Graphs: TypeAlias = dict[GraphKey | None, Captured]
 
 
 class Model:
@@ -58,26 +64,30 @@ class Model:
         self.inputs = Inputs(inputs, plan.config, driver)
         largest = max((0, *plan.decode_sizes, *plan.ragged_sizes, *plan.mixed_sizes))
         self.outputs = Outputs(largest, plan.config.max_seqs, driver)
-        self.graphs: dict[GraphKey | None, Captured] = {}
+        self.graphs: Graphs = {}
+        self.loop_graphs: Graphs = {}
         self.compiled: CompiledModel | None = None
         self._device_type = driver.device.type
         self.autocast = self._current_autocast()
-        copier, most = runtime._copy_state, 0 if runtime._mixers else plan.config.speculative_tokens
-        self._drafts = RejectedDrafts(copier, most) if copier.tensors else None
+        copier, held = runtime._copy_state, runtime._checker.drafts.held
+        most = 0 if held is None else plan.config.speculative_tokens
+        self._drafts = RejectedDrafts(copier, held, most) if copier.tensors else None
         if self._drafts:
             runtime._guards.append(self._drafts.check)
 
-    def execute(self, code: Forward, step: PreparedStep, inputs: Mapping[str, Any]) -> Any:
-        """Load a step, and replay its graphs or else call `code`."""
+    def execute(
+        self, code: Forward, step: PreparedStep, inputs: Mapping[str, Any], loops: bool = False
+    ) -> Any:
+        """Load a step, and replay its graphs, or with `loops` its loop's, or else call `code`."""
         is_frozen = self.graphs or self.compiled
         if is_frozen and (autocast := self._current_autocast()) is not self.autocast:
             if autocast:
                 warnings.warn(_LATE_AUTOCAST, AttnregWarning, stacklevel=3)
             with self.as_at_start():
-                return self.execute(code, step, inputs)
+                return self.execute(code, step, inputs, loops)
         values = self.inputs.check(inputs, step.num_tokens, step.num_requests)
         self.outputs.reclaim()
-        captured = self.graphs.get(step.key)
+        captured = (self.loop_graphs if loops else self.graphs).get(step.key)
         if captured and captured.loads:
             self.runtime._load(step, values, captured.program[0])
             rows = self.outputs.lend(captured.result.real_rows(step))
@@ -85,8 +95,14 @@ class Model:
             self.runtime._load(step, values)
             rows = self._replay(captured, step) if captured else self._run_eagerly(code, step)
         if self._drafts:
-            self._drafts.record(step._batch)
+            self._drafts.record(step._batch, captured.more_passes if captured else 0)
         return rows
+
+    def copy_state(
+        self, sources: HostInts | torch.Tensor, targets: HostInts | torch.Tensor
+    ) -> None:
+        with self._drafts.copying(sources, targets) if self._drafts else contextlib.nullcontext():
+            self.runtime.copy_state(sources, targets)
 
     def _replay(self, captured: Captured, step: PreparedStep) -> Any:
         if step.mode is GraphMode.FULL:
@@ -139,7 +155,7 @@ class Model:
 
     def close(self) -> None:
         """Let go of all memory, though a traceback may still hold this object."""
-        del self.inputs, self.outputs, self.graphs, self.compiled, self._drafts
+        del self.inputs, self.outputs, self.graphs, self.loop_graphs, self.compiled, self._drafts
 
     def arguments(self, step: PreparedStep) -> dict[str, Any]:
         arguments: dict[str, Any] = self.inputs.views(step)

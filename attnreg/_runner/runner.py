@@ -19,11 +19,17 @@ from attnreg._metadata.batch import Batch, HostInts
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
 from attnreg._runner.inputs import RequestInput, TokenInput
+from attnreg._runner.loop import Loop, run_one_by_one
 from attnreg._runner.model import Model
 from attnreg._runner.ranks import together
 from attnreg._runner.runtime import PreparedStep, Runtime
 from attnreg._runner.startup import start
 from attnreg._runner.verify import verify
+
+_NO_LOOP_GRAPH = (
+    "a loop ran pass by pass: one graph needs a full graph for the first pass, backends with no "
+    "replay hook, and CUDA or the CPU"
+)
 
 
 class Runner:
@@ -40,6 +46,7 @@ class Runner:
             `per_request`, for each request.
         cache: The layers' memory.
         inputs: The forward function's other inputs, by name.
+        loop: For a drafter, what `run_loop` does. It is captured too.
         split_ops: With `Config.compile`, more custom operators to keep out of piecewise graphs.
         compiler: With `Config.compile`, what compiles each piece, in place of Inductor. It is
             called like a `torch.compile` backend.
@@ -59,6 +66,7 @@ class Runner:
         cache: Cache,
         *,
         inputs: Mapping[str, TokenInput | RequestInput] | None = None,
+        loop: Loop | None = None,
         mixers: Mapping[int, Mixer] | None = None,
         registry: Registry | None = None,
         driver: Driver | None = None,
@@ -70,6 +78,9 @@ class Runner:
     ) -> None:
         if (check_split_ops(split_ops) or compiler) and not plan.config.compile:
             raise ConfigError("split_ops and compiler need a plan with compile=True")
+        if not isinstance(loop, Loop | None):
+            raise ConfigError(f"loop must be an attnreg.Loop, not {type(loop).__name__}")
+        self._loop = loop
         self.plan, self.cache, self.stats = plan, cache, Stats()
         self._has_peers = data_parallel is not None
         self._model: Model | None = None
@@ -77,7 +88,7 @@ class Runner:
         self._is_closed, self._lock = False, threading.RLock()
         self._forward, self._inputs = forward, dict(inputs or {})
         self._start = functools.partial(
-            start, split_ops=split_ops, compiler=compiler, progress=progress
+            start, loop=loop, split_ops=split_ops, compiler=compiler, progress=progress
         )
         self._new_runtime = functools.partial(
             Runtime,
@@ -113,7 +124,40 @@ class Runner:
         with self._lock:
             return self._run(step, inputs)
 
-    def _run(self, step: Batch | PreparedStep, inputs: Mapping[str, Any]) -> Any:
+    def run_loop(self, batch: Batch, /, **inputs: Any) -> Any:
+        """Queue all passes of the runner's `loop`. Each adds a token to each request.
+
+        Args:
+            batch: The first pass, of one token a request. Its pages must hold the last pass too.
+            **inputs: The first pass's, as for `run`.
+
+        Returns:
+            The forward function's result, with each tensor as `[requests, passes, ...]`. It is
+            valid for as long as one from `run`.
+
+        Raises:
+            StepError: As `run` does.
+        """
+        with self._lock:
+            model, loop, stats = self._open_model(), self._loop, self.stats
+            if loop is None:
+                raise StepError("run_loop needs a runner that was given loop=attnreg.Loop(...)")
+            check = (
+                functools.partial(_check_inputs, model, batch, inputs) if self._has_peers else None
+            )
+            step = model.runtime.prepare(batch, check=check, _passes=loop.passes)
+            if step.key not in model.loop_graphs:
+                result = run_one_by_one(loop, step, inputs, self._run)
+                stats.reasons[_NO_LOOP_GRAPH] += 1
+                return result
+            result = self._run(step, inputs, loops=True)
+            stats.tokens += (loop.passes - 1) * step.num_tokens
+            stats.padding_tokens += (loop.passes - 1) * (step.padded_tokens - step.num_tokens)
+            return result
+
+    def _run(
+        self, step: Batch | PreparedStep, inputs: Mapping[str, Any], loops: bool = False
+    ) -> Any:
         model, stats = self._open_model(), self.stats
         if not isinstance(step, PreparedStep):
             # Other ranks must hear of a bad input before they start the step.
@@ -123,12 +167,12 @@ class Runner:
             step = model.runtime.prepare(step, check=check)
         code = model.choose(step)
         if not isinstance(code, str):
-            result = model.execute(code, step, inputs)
+            result = model.execute(code, step, inputs, loops)
             stats.compiled_steps += code is not model.forward
         elif self.plan.config.strict:
             raise StepError(f"strict is set, and a step of {step.num_tokens} tokens is {code}")
         else:
-            result = model.execute(model.forward, step, inputs)
+            result = model.execute(model.forward, step, inputs, loops)
             stats.reasons[code] += 1
         stats.steps[step.mode] += 1
         stats.tokens += step.num_tokens
@@ -137,12 +181,17 @@ class Runner:
             stats.reasons[step.reason] += 1
         return result
 
+    def accept(self, step: PreparedStep, nodes: HostInts | torch.Tensor) -> None:
+        """As `Runtime.accept`: keep one path of each request's tree, after the step's `run`."""
+        with self._lock:
+            self._open_model().runtime.accept(step, nodes)
+
     def copy_state(
         self, sources: HostInts | torch.Tensor, targets: HostInts | torch.Tensor
     ) -> None:
         """As `Runtime.copy_state`: start requests from copies of other slots' state."""
         with self._lock:
-            self._open_model().runtime.copy_state(sources, targets)
+            self._open_model().copy_state(sources, targets)
 
     def synchronize(self) -> None:
         """Wait for the steps that have been queued.

@@ -26,6 +26,7 @@ from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
 from attnreg._runner.cache_check import check_cache
 from attnreg._runner.cache_watch import CacheWatch
+from attnreg._runner.drafts import held_drafts, paged_tensors
 from attnreg._runner.mixers import check_mixers, fit_to_mixers
 from attnreg._runner.plan_check import runnable_plan
 from attnreg._runner.ranks import DataParallel, together
@@ -46,7 +47,7 @@ class PreparedStep:
         num_tokens: Real tokens.
         padded_tokens: Rows that the model sees.
         variant: The batch's.
-        reason: Why the step is eager, or was kept out of a full graph.
+        reason: Why the step is eager, was kept out of a full graph, or waits for the device.
         num_requests: Real requests.
         padded_requests: Rows that the model sees in a tensor with one for each request.
     """
@@ -95,6 +96,7 @@ class Runtime:
         self.plan = plan
         self._loaded: PreparedStep | None = None
         self._hooked: PreparedStep | None = None
+        self._last_accepted = 0
         self._keys_without_hooks: set[GraphKey | None] = set()
         self._steps = 0
         self._closed = False
@@ -137,10 +139,13 @@ class Runtime:
         }
         sizes = MetadataSizes.of(config, plan.mode, plan.page_size, plan.groups)
         with driver.on_device(), torch.inference_mode(False):
-            self._builder = MetadataBuilder(plan, memories, sizes, driver)
+            pages = paged_tensors(plan, cache) if config.tree_drafts else ()
+            self._builder = MetadataBuilder(plan, memories, sizes, driver, pages)
             self._backends = build_backends(plan, registry, driver, cleanup)
             self._layers = [bind_layers(plan, each, cache, mixers) for each in self._backends]
-        self._checker = BatchChecker(plan, self._builder.layouts[0], driver)
+        self._checker = BatchChecker(
+            plan, self._builder.layouts[0], driver, held_drafts(plan, cache)
+        )
         self._mixers = {layer: (mixer, cache.state[layer]) for layer, mixer in mixers.items()}
         self._tensors = TensorWatch()
         cleanup.callback(self._tensors.close)
@@ -158,7 +163,7 @@ class Runtime:
         return list(self._dispatcher.keys)
 
     def prepare(
-        self, batch: Batch, *, check: Callable[[int], object] | None = None
+        self, batch: Batch, *, check: Callable[[int], object] | None = None, _passes: int = 0
     ) -> PreparedStep:
         """Check and dispatch a batch. This changes nothing, so it can run ahead.
 
@@ -173,7 +178,7 @@ class Runtime:
         self._check_open()
         peers = self._peers
         try:
-            checked = self._checker.check(batch)
+            checked = self._checker.check(batch, False, _passes)
             if check:
                 check(checked.tokens)
             if peers:
@@ -187,13 +192,17 @@ class Runtime:
         # Decode kernels may write and read in one pass, which a shared page would race with.
         decode = checked.decode and not checked.shares_pages
         ragged = checked.ragged_decode and self._takes_ragged and not checked.shares_pages
-        wanted = checked.tokens, decode, ragged, batch.no_full_graph
-        route = self._dispatcher.dispatch(
-            *(peers.agree(*wanted) if peers else wanted), batch.variant
-        )
+        dispatch, veto = self._dispatcher.dispatch, batch.no_full_graph
+        if peers:
+            route = dispatch(*peers.agree(checked.tokens, decode, ragged, veto), batch.variant)
+        else:
+            route = dispatch(checked.tokens, decode, ragged, veto, batch.variant)
         if not decode and self.plan.decode_sizes:
             route = self._explain_miss(checked, route)
-        return self._prepared(checked, route, decode, ragged, batch.variant)
+        step = self._prepared(checked, route, decode, ragged, batch.variant)
+        if batch.rejected is not None:
+            self._explain_wait(step)
+        return step
 
     def prepare_capture(
         self, key: GraphKey, batch: Batch | None = None, *, eager: bool = False
@@ -263,6 +272,10 @@ class Runtime:
         """The device's work in `load`, if no hook has to run between it and this key's graph."""
         return self._builder.for_graph() if key in self._keys_without_hooks else None
 
+    def _next_pass_in_graph(self, key: GraphKey) -> Callable[[], None] | None:
+        """Likewise, the work that makes the loaded step the next pass of its loop."""
+        return self._builder.for_next_pass() if key in self._keys_without_hooks else None
+
     def positions(self, step: PreparedStep) -> torch.Tensor:
         """Where `load` puts the step's int32 token positions. The address is always the same."""
         self._check_step(step)
@@ -296,6 +309,29 @@ class Runtime:
         finally:
             self._is_in_forward = False
         context.check_complete()
+
+    def accept(self, step: PreparedStep, nodes: HostInts | torch.Tensor) -> None:
+        """Queue the move of each accepted path's keys and values to its request's first new slots.
+
+        The request then goes on as if it had brought that path alone.
+
+        Args:
+            step: The one that ran last, with trees of drafts.
+            nodes: For each request, the index among its new tokens of the last that is accepted,
+                or -1 for none. On the host, or as a tensor on the device, which is not waited for.
+
+        Raises:
+            StepError: `nodes` is not valid, or the step is not the last, or has been accepted.
+        """
+        self._check_step(step)
+        checked = self._checker.drafts.nodes(nodes, step._batch)
+        if self._loaded is not step or self._last_accepted == self._steps:
+            raise StepError("accept must follow its step, once, and before any other step")
+        self._last_accepted = self._steps
+        if step.num_requests:
+            self.driver.start_step()
+            with self.driver.on_device(), torch.inference_mode():
+                self._builder.move_paths(step._batch, checked, self._steps)
 
     def copy_state(
         self, sources: HostInts | torch.Tensor, targets: HostInts | torch.Tensor
@@ -341,7 +377,7 @@ class Runtime:
             finally:
                 self._closed, self._loaded, self._hooked = True, None, None
                 del self._builder, self._backends, self._layers, self._copy_state
-                del self._mixers, self._cache_watch, self._guards
+                del self._mixers, self._cache_watch, self._guards, self._checker
 
     def _explain_miss(self, batch: CheckedBatch, route: Route) -> Route:
         """A step that an engine would call a decode says why it has no decode graph."""
@@ -353,6 +389,13 @@ class Runtime:
             tokens = self.plan.config.query_len
             return route._replace(reason=f"not every request of a decode brings {tokens} tokens")
         return route
+
+    def _explain_wait(self, step: PreparedStep) -> None:
+        if groups := self._builder.needs_host_lengths(step._shape):
+            choice = self.plan.groups[groups[0]].served_by
+            name = (choice.decode if step._shape.on_decode_backends else choice.prefill).backend
+            wait = f"waited to read rejected: {name} needs exact lengths on the host"
+            step.reason = f"{step.reason}; {wait}" if step.reason else wait
 
     def _prepared(
         self,

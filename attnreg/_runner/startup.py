@@ -16,6 +16,7 @@ from attnreg._forward.tape import Rows
 from attnreg._graphs.capture import Capture
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._graphs.stats import Stats
+from attnreg._runner.loop import Loop, LoopCapture
 from attnreg._runner.model import Captured, Model
 from attnreg._runner.outputs import Result
 from attnreg._runner.ranks import together
@@ -24,7 +25,12 @@ from attnreg._specs.modes import GraphMode
 
 
 def start(
-    model: Model, stats: Stats, split_ops: SplitOps, compiler: PieceCompiler | None, progress: bool
+    model: Model,
+    stats: Stats,
+    loop: Loop | None,
+    split_ops: SplitOps,
+    compiler: PieceCompiler | None,
+    progress: bool,
 ) -> None:
     """Do all that must never happen during a step."""
     started, runtime = time.perf_counter(), model.runtime
@@ -32,6 +38,8 @@ def start(
     with _progress_bar(progress) as bar, runtime.driver.capturing(), model.as_at_start():
         with together(ranks):
             _warm_up_eager_steps(model)
+            if loops := loop and LoopCapture(loop, model):
+                loops.warm_up()
         if runtime.plan.config.compile:
             task = bar.add_task("Compiling", total=None)
             with together(ranks):
@@ -41,6 +49,9 @@ def start(
             with together(ranks):
                 try:
                     model.graphs[key] = _capture(model, key, stats)
+                    if loops and loops.fits(key):
+                        model.loop_graphs[key] = loops.capture(key)
+                        stats.graphs += 1
                 except Exception as error:
                     kind = HostReadError if isinstance(error, HostReadError) else CaptureError
                     raise kind(f"cannot capture {key}: {describe(error)}") from error
@@ -49,7 +60,7 @@ def start(
                 _watch_weights(model)
     stats.capture_seconds = time.perf_counter() - started - stats.compile_seconds
     stats.graph_pool_bytes = runtime.driver.pool_bytes()
-    stats.buffer_bytes = model.inputs.nbytes + model.outputs.nbytes
+    stats.buffer_bytes = model.inputs.nbytes + model.outputs.nbytes + (loops.nbytes if loops else 0)
 
 
 def _warm_up_eager_steps(model: Model) -> None:

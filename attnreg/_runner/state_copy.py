@@ -17,7 +17,6 @@ class StateCopier:
 
     Attributes:
         tensors: All of the state.
-        copies: How many times it has been called.
         may_be_in_a_graph: Whether it has been given tensors, and so may run again unseen.
     """
 
@@ -25,9 +24,15 @@ class StateCopier:
         groups = [group for group in plan.groups if isinstance(group.spec, StateSpec)]
         layers = [layer for group in groups for layer in group.layers]
         self.tensors = [tensor for layer in layers for tensor in cache.state[layer]]
-        self.copies, self.may_be_in_a_graph = 0, False
+        self.may_be_in_a_graph = False
         self._scratch_slots = plan.scratch_slots
         self._slots = min(map(len, self.tensors), default=0) - plan.scratch_slots
+
+    @property
+    def writes(self) -> int:
+        """A count that rises when torch writes to the state. Whoever restores one restores all."""
+        first = self.tensors[0]
+        return 0 if first.is_inference() else first._version
 
     @torch.inference_mode()
     def __call__(self, sources: HostInts | torch.Tensor, targets: HostInts | torch.Tensor) -> None:
@@ -37,7 +42,6 @@ class StateCopier:
             self._copy_by_tensors(sources, targets)
         else:
             self._copy_by_numbers(*self._checked(sources, targets))
-        self.copies += 1
 
     def _checked(self, sources: object, targets: object) -> tuple[list[int], list[int]]:
         read = host_ints("sources", sources)

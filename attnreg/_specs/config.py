@@ -47,6 +47,7 @@ class Config:
             index, and under `"*"` for the rest. The resolver chooses for any left out.
         prefill_backend: Likewise, for the steps that are not decodes.
         speculative_tokens: The most draft tokens that a decode step verifies for each request.
+        tree_drafts: Whether a request's drafts may form a tree, given by `Batch.parents`.
         max_seqs: The most requests in a step.
         max_tokens: The most tokens in a step: by default 2048, or the largest decode if larger.
         max_seq_len: The most tokens in a request.
@@ -72,6 +73,7 @@ class Config:
     backend: BackendNames = ()
     prefill_backend: BackendNames = ()
     speculative_tokens: int = 0
+    tree_drafts: bool = False
     max_seqs: int = 256
     max_tokens: int | None = None
     max_seq_len: int = 8192
@@ -114,7 +116,7 @@ class Config:
             value = getattr(self, name)
             if value is not None or name not in ("max_tokens", "page_size"):
                 check_count(name, value, most=most)
-        for name in ("piecewise", "compile", "strict"):
+        for name in ("tree_drafts", "piecewise", "compile", "strict"):
             check_flag(name, getattr(self, name))
         check_count("max_tokens", self.step_tokens, most=LIMITS["max_tokens"])
         if self.step_tokens < self.query_len:

@@ -21,6 +21,7 @@ class ReferenceBackend(AttentionBackend[None]):
         # The loop over requests needs their lengths on the host. The CPU's device tensors are
         # there already, and a graph finds them refreshed; elsewhere we are never in a graph.
         lengths, cache = step.device if call.query.is_cpu else step.host, call.cache
+        config = self.context.config
         opaque(
             _attend_batch,
             self.spec,
@@ -30,6 +31,8 @@ class ReferenceBackend(AttentionBackend[None]):
             (cache.keys, cache.values, cache.key_scale, cache.value_scale),
             call.sinks,
             call.out,
+            (step.tree_mask, step.device.positions) if config.tree_drafts else None,
+            config.query_len,
         )
 
 
@@ -41,6 +44,8 @@ def _attend_batch(
     cache: Sequence[Any],
     sinks: torch.Tensor | None,
     out: torch.Tensor,
+    trees: Sequence[torch.Tensor] | None,
+    tree_size: int,
 ) -> None:
     query_starts, seq_lens = (each.tolist() for each in lengths)
     out.zero_()
@@ -51,6 +56,10 @@ def _attend_batch(
         block = max(1, _SCORES_AT_ONCE // (spec.num_heads * seq_len))
         oldest = _first_visible(spec, seq_len - (end - start))
         key, value = _gather(KVCache(*cache), page_table[request], oldest, seq_len)
+        if trees and end - start <= tree_size:
+            tree = [each[start:end] for each in trees]
+            out[start:end] = attend(spec, query[start:end].float(), key, value, sinks, oldest, tree)
+            continue
         for first in range(start, end, block):
             last = min(first + block, end)
             low, high = _first_visible(spec, seq_len - (end - first)), seq_len - (end - last)
@@ -83,10 +92,11 @@ def attend(
     value: torch.Tensor,
     sinks: torch.Tensor | None,
     first_key: int = 0,
+    tree: Sequence[torch.Tensor] | None = None,
 ) -> torch.Tensor:
     """Attention for the last tokens of a run of keys. All are `[tokens, heads, dim]`."""
     key_at = torch.arange(first_key, first_key + len(key), device=key.device)
-    query_at = key_at[-len(query) :, None]
+    query_at = (tree[1] if tree else key_at[-len(query) :])[:, None]
 
     grouped = query.unflatten(1, (spec.cache_heads, -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, key) * spec.softmax_scale
@@ -99,6 +109,9 @@ def attend(
     if window := spec.window:
         first = query_at - query_at % window if spec.chunked else query_at - window + 1
         visible &= key_at >= first
+    if tree:
+        node = torch.arange(len(query), device=key.device)
+        visible[:, -len(query) :] = tree[0][:, node // 32] >> node % 32 & 1 != 0
     scores = scores.masked_fill(~visible, -math.inf)
 
     log_total = scores.logsumexp(dim=-1, keepdim=True)

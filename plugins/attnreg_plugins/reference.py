@@ -11,7 +11,7 @@ def attnreg_backend() -> BackendInfo:
         summary="Plain torch on any device; the yardstick for the others",
         contract=2,
         kinds=("full", "sliding", "chunked", "mla"),
-        features=("soft_cap", "sinks", "temperature", "fp8_kv", "tensor_scales"),
+        features=("soft_cap", "sinks", "temperature", "fp8_kv", "tensor_scales", "tree_drafts"),
         portable=True,
     )
 

@@ -1,9 +1,10 @@
-"""A mixer's state cannot give tokens back, so a step that takes some back is refused."""
+"""A step that takes back more tokens than its state can give is refused."""
 
 import pytest
 import torch
 
 from attnreg import Batch, Cache, StepError
+from tests.support import recurrent
 from tests.support.toy import FULL, STATE, WIDTH, Engine, plan_for
 
 
@@ -59,3 +60,40 @@ def test_the_refusal_says_when_a_restored_state_cannot_be_seen():
         state[0] = 0
         with pytest.raises(StepError, match=r"allocated outside torch\.inference_mode"):
             feed(engine, (2, 1))
+
+
+def with_two_drafts(*steps):
+    engine = recurrent.Engine(recurrent.SMALL["causal_conv"], speculative_tokens=2)
+
+    def run(computed, new, slot=0):
+        batch = Batch([new], [computed], state_slots=[slot])
+        engine.runner.run(batch, x=engine.layer.draw(new))
+
+    for step in steps:
+        run(*step)
+    return engine.runner, run
+
+
+def test_going_back_twice_counts_from_the_greatest_length():
+    _, run = with_two_drafts((0, 9), (7, 1))
+    with pytest.raises(StepError, match=r"is 6, but state slot 0 has taken in 9 tokens"):
+        run(6, 1)
+    run(0, 3)
+    run(1, 1)
+
+
+def test_a_copy_has_its_sources_past_and_other_slots_keep_theirs():
+    runner, run = with_two_drafts((0, 9), (0, 20, 1), (0, 9, 2))
+    runner.copy_state([0], [1])
+    for slot in (1, 2):
+        with pytest.raises(StepError, match=f"state slot {slot} has taken in 9 tokens"):
+            run(6, 1, slot)
+    run(7, 1, 1)
+
+
+def test_after_a_copy_by_tensors_the_device_checks():
+    runner, run = with_two_drafts((0, 9), (0, 20, 1))
+    runner.copy_state(torch.tensor([0]), torch.tensor([1]))
+    with pytest.raises(StepError, match="more tokens than its state can take back"):
+        run(6, 1, 1)
+    run(7, 1, 1)

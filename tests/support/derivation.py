@@ -11,6 +11,7 @@ import attnreg
 from attnreg import AttentionSpec, Batch, GraphSupport, Need, StepError, Support
 from attnreg_backends.reference import ReferenceBackend
 from tests.support.plugins import make_plugin, registry_of
+from tests.support.speculation import path_to, random_tree
 from tests.support.toy import STATE, plan_for
 
 NUM_PAGES = 300
@@ -44,14 +45,16 @@ def check_random_steps(seed, device="cpu", steps=6):
     full = AttentionSpec(num_heads=1, num_kv_heads=1, head_dim=1)
     window = {"window": rng.choice([1, 4, 11]), "chunked": rng.random() < 0.3}
     layers = [full, dataclasses.replace(full, **window), *[STATE] * (rng.random() < 0.3)]
-    registry = registry_of(make_plugin("keeper", support, build=Keeper, contract=2))
+    plugin = make_plugin("keeper", support, build=Keeper, contract=2, features=["tree_drafts"])
+    registry, drafts = registry_of(plugin), rng.choice([0, 2, 6, 33]) if len(layers) == 2 else 0
     plan = plan_for(
         layers,
         registry,
         device=attnreg.Device.detect(device),
         mode=rng.choice(["FULL", "FULL", "PIECEWISE", "NONE"]),
         page_size=kernel_page * split,
-        speculative_tokens=rng.choice([0, 0, 2]) if len(layers) == 2 else 0,
+        speculative_tokens=drafts,
+        tree_drafts=bool(drafts) and rng.random() < 0.6,
         max_tokens=96,
         max_seq_len=70,
     )
@@ -66,7 +69,10 @@ def check_random_steps(seed, device="cpu", steps=6):
 def _check_step(rng, runtime, support, device):
     plan, count = runtime.plan, rng.randint(0, 4)
     page, is_decode = plan.page_size, rng.random() < 0.5
-    queries = [plan.config.query_len if is_decode else rng.randint(1, 24) for _ in range(count)]
+    full = plan.config.query_len
+    least, most = rng.choice([(full, full), (1, full)]) if is_decode else (1, 24)
+    count = min(count, 96 // most)
+    queries = [rng.randint(least, most) for _ in range(count)]
     computed = [rng.randint(is_decode, 70 - query) for query in queries]
     free = rng.sample(range(NUM_PAGES), NUM_PAGES)
     rows = [[free.pop() for _ in range(70 // page + 1)] for _ in queries]
@@ -91,6 +97,17 @@ def _check_step(rng, runtime, support, device):
     order = rng.sample(range(6), count) if "rows" in form else None
     tables = {0: _table(rows, form, order, device), 1: _table(windowed, form, order, device)}
     batch = Batch(queries, computed, tables, rng.sample(range(4), count), rows=order)
+    parents = [list(range(-1, query - 1)) for query in queries]
+    if len(plan.groups) == 2 and rng.random() < 0.5:
+        rejected = [
+            rng.randint(0, 70 - c - q) * (c > 0) for c, q in zip(computed, queries, strict=True)
+        ]
+        batch.computed_lens = np.add(computed, rejected).astype(int)
+        batch.rejected = _any_ints(rng, rejected, device)
+    if plan.config.tree_drafts and rng.random() < 0.8:
+        parents = [random_tree(rng, len(p)) if len(p) <= full else p for p in parents]
+        flat = [parent for tree in parents for parent in tree]
+        batch.parents = rng.choice([flat, _any_ints(rng, flat, device)])
     try:
         runtime.load(step := runtime.prepare(batch))
         runtime.synchronize()
@@ -101,13 +118,33 @@ def _check_step(rng, runtime, support, device):
     assert runtime.last_tokens(step).tolist() == _padded(
         np.cumsum(queries) - 1, step.padded_requests
     )
-    positions = [c + i for c, q in zip(computed, queries, strict=True) for i in range(q)]
+    paths = [
+        (c, path_to(p, i)) for c, p in zip(computed, parents, strict=True) for i in range(len(p))
+    ]
+    positions = [context + len(path) - 1 for context, path in paths]
     assert runtime.positions(step).tolist() == _padded(positions, step.padded_tokens)
     for group in plan.groups[:2]:
         seen = Keeper.steps[group.spec]
         _check_group(seen, group.spec, support, page, queries, computed, rows)
-    if (seen := Keeper.steps[plan.groups[0].spec]).shape.decode:
+        if plan.config.tree_drafts:
+            _check_mask(seen, group.spec, paths, np.repeat(queries, np.array(queries, int)) <= full)
+    if (seen := Keeper.steps[plan.groups[0].spec]).shape.decode or seen.ragged_decode:
         assert seen.shares_pages.tolist() == _padded([0, shared][:count], seen.shape.requests)
+
+
+def _any_ints(rng, values, device):
+    dtype = rng.choice([torch.int16, torch.int32, torch.int64])
+    tensor = torch.tensor(values, dtype=dtype, device=device)
+    return rng.choice([tensor, tensor.repeat_interleave(2)[::2]])
+
+
+def _check_mask(step, spec, paths, is_in_tree):
+    for words, (context, path), counts in zip(
+        step.tree_mask.tolist(), paths, is_in_tree, strict=False
+    ):
+        hidden = max(0, _first_seen(spec, context + len(path) - 1) - context)
+        bits = sum(word % 2**32 << 32 * at for at, word in enumerate(words))
+        assert not counts or bits == sum(1 << node for node in path[hidden:])
 
 
 def _check_group(step, spec, support, page, queries, computed, rows):
