@@ -15,6 +15,7 @@ nav:
       - Using attnreg in a runner: runner.md
       - memory.md
       - speculation.md
+      - attention-features.md
       - state-layers.md
       - padded-batches.md
       - examples/README.md

@@ -28,7 +28,7 @@ from attnreg._resolver.resolve import resolve
 from attnreg._specs.config import Config
 from attnreg._specs.device import Device
 from attnreg._specs.entry_points import LoadFailure
-from attnreg._specs.layers import AttentionSpec, Latent, Layer, Spec, StateSpec
+from attnreg._specs.layers import AttentionSpec, Indexer, Latent, Layer, Spec, StateSpec
 from attnreg._specs.modes import GraphMode, GraphSupport, resolve_mode
 from attnreg._specs.platforms import Platform
 from attnreg._specs.recurrences import CausalConv, GatedDelta, Mamba1, Mamba2, Recurrence
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from attnreg._runner import (
         AttentionBackend,
         AttentionCall,
+        AttentionExtras,
         Backend,
         BackendContext,
         Batch,
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
         GraphKey,
         GroupRuntime,
         HostLengths,
+        IndexerCall,
         KVCache,
         Loop,
         MambaCall,
@@ -74,17 +76,21 @@ if TYPE_CHECKING:
         StepTensors,
         StreamDriver,
         TokenInput,
+        UpProjection,
         attention,
         causal_conv,
         eagerly,
         gated_delta,
         last_tokens,
+        latent_attention,
         mamba1,
         mamba2,
+        merge_attention,
         opaque,
         partition,
         per_request,
         recurrent,
+        select_tokens,
         without_cache,
     )
 else:
@@ -107,6 +113,7 @@ __all__ = [
     "TESTED_VERSIONS",
     "AttentionBackend",
     "AttentionCall",
+    "AttentionExtras",
     "AttentionSpec",
     "AttnregError",
     "AttnregWarning",
@@ -136,6 +143,8 @@ __all__ = [
     "GroupRuntime",
     "HostLengths",
     "HostReadError",
+    "Indexer",
+    "IndexerCall",
     "KVCache",
     "Latent",
     "Layer",
@@ -182,6 +191,7 @@ __all__ = [
     "StreamDriver",
     "Support",
     "TokenInput",
+    "UpProjection",
     "VerificationError",
     "attention",
     "causal_conv",
@@ -189,14 +199,17 @@ __all__ = [
     "gated_delta",
     "hookimpl",
     "last_tokens",
+    "latent_attention",
     "mamba1",
     "mamba2",
+    "merge_attention",
     "opaque",
     "partition",
     "per_request",
     "recurrent",
     "resolve",
     "resolve_mode",
+    "select_tokens",
     "warn_if_untested",
     "without_cache",
 ]

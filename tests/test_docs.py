@@ -1,6 +1,8 @@
 """The manual's code runs, and its reference pages match the product."""
 
+import os
 import re
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -26,6 +28,13 @@ def test_a_page_s_samples_run_in_order(page, tmp_path):
 @pytest.mark.parametrize("example", ["resolve_only.py", *ENGINES])
 def test_an_example_passes_its_own_checks(example):
     run_script(EXAMPLES / example)
+
+
+def test_a_context_divided_between_gloo_ranks():
+    command = [sys.executable, EXAMPLES / "context_parallel.py"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    out = subprocess.check_output(command, env=os.environ | loopback, text=True, timeout=120)
+    assert out.count(": 7 decodes match") == 2
 
 
 @pytest.mark.parametrize("example", ["own_graphs.py", "small_engine.py"])

@@ -9,6 +9,7 @@ import torch
 
 from attnreg._contract.cache import KVCache, Scale
 from attnreg._contract.driver import Driver
+from attnreg._contract.extras import AttentionExtras, IndexerCall
 from attnreg._contract.step import Step
 from attnreg._specs.config import Config
 from attnreg._specs.layers import AttentionSpec, Spec
@@ -133,6 +134,16 @@ class AttentionBackend(Backend[Metadata, AttentionCall]):
     def forward(self, metadata: Metadata, step: Step, call: AttentionCall) -> None:
         self.write(metadata, step, call)
         self.attend(metadata, step, call)
+
+    def forward_extended(
+        self, metadata: Metadata, step: Step, call: AttentionCall, extras: AttentionExtras
+    ) -> None:
+        """Runs in place of `forward` when a call uses a feature that `AttentionExtras` carries."""
+        raise NotImplementedError("its plugin lists a feature that needs this method")
+
+    def select_tokens(self, metadata: Metadata, step: Step, call: IndexerCall) -> None:
+        """Under `indexer`: store `call.key` at `step.slot_mapping`, and fill `call.out`."""
+        raise NotImplementedError("its plugin lists indexer, which needs this method")
 
     def write(self, metadata: Metadata, step: Step, call: AttentionCall) -> None:
         """Store `call.key` and `call.value` at `step.slot_mapping`. The default is plain torch."""

@@ -7,6 +7,7 @@ from typing import Self, TypeAlias
 import torch
 
 from attnreg._errors import ConfigError, describe
+from attnreg._resolver.groups import Group
 from attnreg._resolver.plan import Plan
 from attnreg._specs.device import Device
 from attnreg._specs.layers import StateSpec
@@ -34,12 +35,15 @@ class KVCache:
             float32 tensor on the device, of one value or one for each head, may be updated in
             place. A backend sees such a tensor as `[heads]`, and both scales in the same form.
         value_scale: Likewise. For latent attention it equals `key_scale`.
+        index_keys: For a layer with an indexer of its own, a `[pages, page_size, index_dim]` view
+            in the model's dtype. A page's id is the same here as in `keys`.
     """
 
     keys: torch.Tensor
     values: torch.Tensor
     key_scale: Scale = 1.0
     value_scale: Scale = 1.0
+    index_keys: torch.Tensor | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("key_scale", "value_scale"):
@@ -59,7 +63,8 @@ class Cache:
     """A model's KV pages and recurrent state, by layer index.
 
     Attributes:
-        kv: For each attention layer.
+        kv: For each attention layer. One that reads another's cache has that layer's entry, or
+            none. Given tensors of its own, it keeps a copy there.
         state: For each state layer, a `[slots, *shape]` tensor for each of its spec's tensors.
             The last `plan.scratch_slots` are attnreg's.
     """
@@ -96,10 +101,10 @@ class Cache:
                     f"cannot allocate a cache of {size / 2**30:,.1f} GiB: {describe(error)}"
                 ) from error
 
-        kv, state = {}, {}
+        kv, state = dict[int, KVCache](), {}
         for group in plan.groups:
             spec = group.spec
-            for layer in group.layers:
+            for layer in group.stored_layers:
                 if isinstance(spec, StateSpec):
                     slots = num_slots + plan.scratch_slots
                     state[layer] = tuple(
@@ -108,8 +113,21 @@ class Cache:
                     )
                     continue
                 pages = num_pages + plan.scratch_pages
-                shape = (pages, plan.page_size, spec.cache_heads, spec.key_dim)
-                keys = zeros(shape, config.kv_dtype)
-                values = keys if spec.latent else zeros(shape, config.kv_dtype)
-                kv[layer] = KVCache(keys, values[..., : spec.value_dim])
+                shape = (pages, plan.page_size, spec.cache_heads)
+                keys = zeros((*shape, spec.key_dim), config.kv_dtype)
+                values = keys if spec.latent else zeros((*shape, spec.value_dim), config.kv_dtype)
+                index = (
+                    zeros((*shape[:2], spec.index_dim), config.dtype) if spec.index_dim else None
+                )
+                kv[layer] = KVCache(keys, values[..., : spec.value_dim], index_keys=index)
+            kv |= {layer: kv[source] for layer, source in group.kv_sources if group.shares_kv}
         return cls(kv, state)
+
+
+def reading_layers(cache: Cache, group: Group) -> dict[int, int]:
+    """The group's layers that have no memory of their own in `cache`, each with its source."""
+    return {
+        layer: source
+        for layer, source in group.kv_sources
+        if group.shares_kv and (layer not in cache.kv or cache.kv[layer] == cache.kv.get(source))
+    }

@@ -111,6 +111,8 @@ class Step:
             the context as its entry in `positions` allows, and is stored in the order given. A
             request of more than `Config.query_len` tokens is a chain; its rows, and padding's, are
             stale.
+        lookahead: For a spec with `spans`, int32 `[tokens]`: how many of the tokens after it each
+            one also sees. They are new tokens of its request, and a decode has none.
     """
 
     shape: StepShape
@@ -124,6 +126,7 @@ class Step:
     min_query_len: int = field(default=1, kw_only=True)
     ragged_decode: bool = field(default=False, kw_only=True)
     tree_mask: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
+    lookahead: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
 
     @property
     def slot_mapping(self) -> torch.Tensor:

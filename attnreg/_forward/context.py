@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import torch
 
 from attnreg._contract.backend import AttentionCall, Mixer, StateCall
-from attnreg._contract.cache import Cache, torch_dtype
+from attnreg._contract.cache import Cache, reading_layers, torch_dtype
+from attnreg._contract.extras import AttentionExtras, IndexerCall
 from attnreg._errors import StepError
 from attnreg._forward.group_backend import GroupBackend
 from attnreg._forward.recurrence_calls import bind_calls
@@ -17,7 +18,7 @@ from attnreg._resolver.plan import Plan
 from attnreg._specs.layers import StateSpec
 
 Layers: TypeAlias = Mapping[tuple[str, int], tuple[GroupBackend, Any]]
-"""By `"attention"`, `"state"` or a recurrence's name, and index: a backend and its memory."""
+"""By the name of a call, such as `"attention"`, and the layer: a backend and its memory."""
 
 
 def bind_layers(
@@ -25,6 +26,7 @@ def bind_layers(
 ) -> Layers:
     layers: dict[tuple[str, int], tuple[GroupBackend, Any]] = {}
     for group, backend in zip(plan.groups, backends, strict=True):
+        sources = reading_layers(cache, group)
         for layer in group.layers:
             if isinstance(group.spec, StateSpec) and group.spec.recurrence:
                 dtype = torch_dtype(plan.config.dtype)
@@ -33,7 +35,11 @@ def bind_layers(
             elif isinstance(group.spec, StateSpec):
                 layers["state", layer] = backend, (tuple(cache.state[layer]), mixers[layer])
             else:
-                layers["attention", layer] = backend, backend.view(cache.kv[layer])
+                source = sources.get(layer)
+                kv = backend.view(cache.kv[layer if source is None else source])
+                layers["attention", layer] = backend, (kv, source)
+                if group.spec.index_dim:
+                    layers["indexer", layer] = backend, kv
     return layers
 
 
@@ -62,10 +68,19 @@ class ForwardContext:
         value: torch.Tensor,
         out: torch.Tensor,
         sinks: torch.Tensor | None,
+        **more: Any,
     ) -> None:
-        backend, cache = self._claim("attention", layer)
+        backend, (cache, source) = self._claim("attention", layer)
+        if ("attention", source) in self._pending:
+            raise StepError(f"layer {layer} ran before layer {source}, whose cache it reads")
         call = AttentionCall(query, key, value, out, cache, sinks)
-        backend.attend(f"layer {layer}", call, self.tokens)
+        extras = AttentionExtras(writes=source is None, **more)
+        backend.attend(f"layer {layer}", call, extras, self.tokens)
+
+    def select(self, layer: int, query: Any, key: Any, weights: Any, out: torch.Tensor) -> None:
+        backend, cache = self._claim("indexer", layer)
+        call = IndexerCall(query=query, key=key, weights=weights, out=out, cache=cache)
+        backend.select(f"layer {layer}", call, self.tokens)
 
     def mix(self, layer: int, hidden: torch.Tensor, out: torch.Tensor) -> None:
         backend, (state, mixer) = self._claim("state", layer)
@@ -109,7 +124,10 @@ class NoCache:
         self._requests = requests
         self.per_request: list[weakref.ref[torch.Tensor]] = []
 
-    def attend(self, *args: object) -> None:
+    def attend(self, *args: object, **more: object) -> None:
+        pass
+
+    def select(self, *args: object) -> None:
         pass
 
     def mix(self, *args: object) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -15,11 +15,13 @@ from attnreg._contract.backend import (
     StateCall,
     store_kv,
 )
-from attnreg._contract.cache import KVCache, torch_dtype
+from attnreg._contract.cache import KVCache
 from attnreg._contract.driver import Driver
+from attnreg._contract.extras import AttentionExtras, IndexerCall
 from attnreg._contract.recurrences import RecurrenceCall
 from attnreg._contract.step import Step
-from attnreg._errors import AttnregError, ConfigError, PluginError, StepError, describe
+from attnreg._errors import AttnregError, ConfigError, PluginError, describe
+from attnreg._forward.attention_calls import CallChecker, first_rows, is_plain
 from attnreg._registry.plugin import Plugin
 from attnreg._registry.registry import Registry
 from attnreg._resolver.groups import Group, Offer
@@ -40,7 +42,7 @@ class GroupBackend:
 
     def __init__(self, plugin: Plugin, context: BackendContext, group: Group) -> None:
         self._name, self._context = f"{plugin.name} on {group}", context
-        self._dtype = torch_dtype(context.config.dtype)
+        self._check, self._expands = CallChecker(context), "expanded_latent" in plugin.info.features
         self._device_type = context.driver.device.type
         self._graph_metadata: dict[Hashable, Any] = {}
         self._metadata: Any = None
@@ -70,20 +72,11 @@ class GroupBackend:
 
     def view(self, kv: KVCache) -> KVCache:
         """A layer's cache as the backend takes it: in its pages, and with scales of one form."""
-        page_size = self._context.page_size
-        try:
-            keys, values = (
-                each if each.shape[1] == page_size else each.view(-1, page_size, *each.shape[2:])
-                for each in (kv.keys, kv.values)
-            )
-        except RuntimeError:
-            raise ConfigError(
-                f"a cache with strides {kv.keys.stride()} cannot be split into kernel pages of "
-                f"{page_size}: its tokens must be evenly spaced across pages"
-            ) from None
+        keys, values = self._in_kernel_pages(kv.keys), self._in_kernel_pages(kv.values)
+        index_keys = None if kv.index_keys is None else self._in_kernel_pages(kv.index_keys)
         scales = (kv.key_scale, kv.value_scale)
         if not any(isinstance(each, torch.Tensor) for each in scales):
-            return replace(kv, keys=keys, values=values)
+            return replace(kv, keys=keys, values=values, index_keys=index_keys)
         heads = keys.shape[2]
         key_scale, value_scale = (
             each.detach().expand(heads)
@@ -91,7 +84,17 @@ class GroupBackend:
             else keys.new_full((heads,), each, dtype=torch.float32)
             for each in scales
         )
-        return KVCache(keys, values, key_scale, value_scale)
+        return KVCache(keys, values, key_scale, value_scale, index_keys=index_keys)
+
+    def _in_kernel_pages(self, pages: torch.Tensor) -> torch.Tensor:
+        size = self._context.page_size
+        try:
+            return pages if pages.shape[1] == size else pages.view(-1, size, *pages.shape[2:])
+        except RuntimeError:
+            raise ConfigError(
+                f"a cache with strides {pages.stride()} cannot be split into kernel pages of "
+                f"{size}: its tokens must be evenly spaced across pages"
+            ) from None
 
     def load(self, step: Step, graph: Hashable) -> None:
         """Run the hook that the step calls for. A captured step belongs to `graph`."""
@@ -116,29 +119,38 @@ class GroupBackend:
             counts = step.device.counts
             self._is_padding = torch.arange(step.shape.tokens, device=counts.device) >= counts[1:]
 
-    def attend(self, layer: str, call: AttentionCall, tokens: int, store: bool = False) -> None:
+    def attend(
+        self,
+        layer: str,
+        call: AttentionCall,
+        extras: AttentionExtras,
+        tokens: int,
+        store: bool = False,
+    ) -> None:
         """Run an attention layer. Its tensors have `tokens` rows, which may exceed the step's.
 
         With `store`, the new keys and values are in the cache before the backend is called.
         """
-        spec, (query, key, value, out, cache, sinks) = self._context.spec, call
-        assert isinstance(spec, AttentionSpec)
-        self._check(layer, "query", query, (tokens, spec.num_heads, spec.key_dim))
-        self._check(layer, "key", key, (tokens, spec.cache_heads, spec.key_dim))
-        self._check(layer, "value", value, (tokens, spec.cache_heads, spec.value_dim))
-        given = None if sinks is None else (*sinks.shape, sinks.device)
-        if given != ((spec.num_heads, query.device) if spec.sinks else None):
-            wanted = f"{spec.num_heads} sinks on {query.device}" if spec.sinks else "no sinks"
-            raise StepError(f"{layer}: its spec has {wanted}, and the call has {given}")
+        self._check.attention(layer, call, extras, tokens)
         if (rows := self.step.shape.tokens) < tokens:
-            call = AttentionCall(query[:rows], key[:rows], value[:rows], out[:rows], cache, sinks)
+            call, extras = first_rows(call, extras, rows)
         if store:
-            store_kv(spec, self.step.slot_mapping, call)
-        self.run(call)
+            store_kv(cast(AttentionSpec, self._context.spec), self.step.slot_mapping, call)
+        self._without_autocast(self._attend, call, extras)
+        self._clear_padding(call.out, extras.lse)
+
+    def select(self, layer: str, call: IndexerCall, tokens: int) -> None:
+        """Run a layer's indexer, likewise."""
+        self._check.indexer(layer, call, tokens)
+        if (rows := self.step.shape.tokens) < tokens:
+            names = ("query", "key", "weights", "out")
+            call = replace(call, **{name: getattr(call, name)[:rows] for name in names})
+        select = cast(AttentionBackend[Any], self._backend).select_tokens
+        self._without_autocast(self._guard, select, self._metadata, self.step, call)
 
     def mix(self, layer: str, call: StateCall, tokens: int) -> None:
         """Run a state layer, likewise."""
-        self._check(layer, "input", call.input, (tokens, *call.input.shape[1:]))
+        self._check.tensor(layer, "input", call.input, (tokens, *call.input.shape[1:]))
         if (rows := self.step.shape.tokens) < tokens:
             call = call._replace(input=call.input[:rows], out=call.out[:rows])
         self._forward(call)
@@ -146,25 +158,38 @@ class GroupBackend:
     def close(self) -> None:
         self._guard(self._backend.close)
 
-    def run(self, call: AttentionCall | RecurrenceCall) -> None:
+    def run(self, call: RecurrenceCall) -> None:
         """Run a call that has been checked, and cut to the step's rows."""
-        if torch.is_autocast_enabled(self._device_type):  # a backend chooses its own precision
+        self._without_autocast(self._forward, call)
+
+    def _without_autocast(self, function: Callable[..., None], *args: Any) -> None:
+        """A backend chooses its own precision."""
+        if torch.is_autocast_enabled(self._device_type):
             with torch.autocast(self._device_type, enabled=False):
-                return self._forward(call)
-        return self._forward(call)
+                return function(*args)
+        return function(*args)
 
-    def _forward(self, call: AttentionCall | StateCall | RecurrenceCall) -> None:
+    def _attend(self, call: AttentionCall, extras: AttentionExtras) -> None:
+        backend, step, up = self._backend, self.step, extras.up_projection
+        if up and (step.shape.decode or step.ragged_decode or not self._expands):
+            out = call.out.new_empty((*call.out.shape[:2], call.value.shape[2]))
+            absorbed = call._replace(query=up.absorb(call.query), out=out)
+            self._attend(absorbed, replace(extras, up_projection=None))
+            up.project(out, call.out)
+        elif is_plain(extras):
+            self._guard(backend.forward, self._metadata, step, call)
+        else:
+            forward = cast(AttentionBackend[Any], backend).forward_extended
+            self._guard(forward, self._metadata, step, call, extras)
+
+    def _forward(self, call: StateCall | RecurrenceCall) -> None:
         self._guard(self._backend.forward, self._metadata, self.step, call)
-        if self._is_padding is not None:
-            call.out.view(len(call.out), -1).masked_fill_(self._is_padding[:, None], 0)
+        self._clear_padding(call.out)
 
-    def _check(self, layer: str, name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
-        dtype, device = self._dtype, self._context.driver.device
-        if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
-            raise StepError(
-                f"{layer}: {name} must be {dtype} of shape {shape} on {device}, "
-                f"not {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
-            )
+    def _clear_padding(self, *results: torch.Tensor | None) -> None:
+        for result in results:
+            if self._is_padding is not None and result is not None:
+                result.view(len(result), -1).masked_fill_(self._is_padding[:, None], 0)
 
     def _guard(self, method: Callable[..., R], *args: Any) -> R:
         """Call one of the backend's methods, and put its name to any fault."""

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar, overload
 
 import torch
 
@@ -16,6 +16,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@overload
 def attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -23,8 +24,36 @@ def attention(
     *,
     layer: int,
     sinks: torch.Tensor | None = None,
-) -> torch.Tensor:
+    slopes: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
+    return_lse: Literal[False] = False,
+) -> torch.Tensor: ...
+@overload
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    layer: int,
+    sinks: torch.Tensor | None = None,
+    slopes: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
+    return_lse: Literal[True],
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+def attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    *,
+    layer: int,
+    sinks: torch.Tensor | None = None,
+    slopes: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
+    return_lse: bool = False,
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """Store one layer's new keys and values, and attend to each request's cache.
+
+    A layer with a `kv_source` passes the key and value that its source did.
 
     Args:
         query: `[tokens, num_heads, key_dim]`.
@@ -32,18 +61,35 @@ def attention(
         value: `[tokens, cache_heads, value_dim]`. For latent attention, `key[..., :rank]`.
         layer: The layer's index in the plan.
         sinks: `[num_heads]`, if and only if the layer's spec has sinks.
+        slopes: `[num_heads]`, if and only if it has `alibi`. A score falls by its head's slope for
+            each token between the key and the query. The softmax's scale does not apply to that.
+        indices: What `select_tokens` returned in this step, if and only if it has an indexer.
+        return_lse: Whether to return the log-sum-exp too. It needs `Config(lse=True)`.
 
     Returns:
-        `[tokens, num_heads, value_dim]`, with finite padding rows.
+        `[tokens, num_heads, value_dim]`, with finite padding rows. With `return_lse`, also float32
+        `[tokens, num_heads]`: the natural logarithm of each softmax's denominator.
     """
     if not query.dim() == key.dim() == value.dim() == 3:
         raise StepError(f"layer {layer}: query, key and value must each be [tokens, heads, dim]")
-    query, key, value = (t if t.stride(-1) == 1 else t.contiguous() for t in (query, key, value))
-    sinks = None if sinks is None else sinks.float().contiguous()
-    out = query.new_empty((*query.shape[:2], value.shape[2]))
+    query, key, value = dense_rows(query), dense_rows(key), dense_rows(value)
+    out, lse = query.new_empty((*query.shape[:2], value.shape[2])), new_lse(query, return_lse)
     run = torch.ops.attnreg.attention if torch.compiler.is_compiling() else _attention
-    run(out, query, key, value, sinks, layer)
-    return out
+    run(out, query, key, value, floats(sinks), layer, lse, floats(slopes), indices)
+    return out if lse is None else (out, lse)
+
+
+def dense_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def floats(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.float().contiguous()
+
+
+def new_lse(query: torch.Tensor, is_wanted: bool) -> torch.Tensor | None:
+    """It starts as zeros, which padding rows keep where a backend does not see them."""
+    return query.new_zeros(query.shape[:2], dtype=torch.float32) if is_wanted else None
 
 
 def recurrent(hidden: torch.Tensor, *, layer: int) -> torch.Tensor:
@@ -136,8 +182,12 @@ def _attend(
     value: torch.Tensor,
     sinks: torch.Tensor | None,
     layer: int,
+    lse: torch.Tensor | None = None,
+    slopes: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
 ) -> None:
-    current_context().attend(layer, query, key, value, out, sinks)
+    tensors = query, key, value, out, sinks
+    current_context().attend(layer, *tensors, lse=lse, slopes=slopes, indices=indices)
 
 
 def _mix(out: torch.Tensor, hidden: torch.Tensor, layer: int) -> None:
@@ -171,7 +221,8 @@ LAYER_OPS: dict[Any, Callable[..., None]] = {}
 
 _LIBRARY = torch.library.Library("attnreg", "DEF")
 _SCHEMAS: dict[Callable[..., None], str] = {
-    _attention: "Tensor(a!) out, Tensor query, Tensor key, Tensor value, Tensor? sinks, int layer",
+    _attention: "Tensor(a!) out, Tensor query, Tensor key, Tensor value, Tensor? sinks, "
+    "int layer, Tensor(b!)? lse=None, Tensor? slopes=None, Tensor? indices=None",
     _recurrent: "Tensor(a!) out, Tensor hidden, int layer",
     _eagerly: "int call, Tensor(a!)[] tensors, SymInt[] integers, Tensor(b!)[] results",
 }

@@ -10,6 +10,7 @@ import torch
 
 IntArray: TypeAlias = npt.NDArray[np.integer[Any]]
 HostInts: TypeAlias = Sequence[int] | IntArray
+Spans: TypeAlias = Sequence[Sequence[tuple[int, int]]]
 PageTable: TypeAlias = Sequence[Sequence[int]] | IntArray | torch.Tensor
 
 
@@ -33,6 +34,8 @@ class Batch:
         parents: With `Config.tree_drafts`, for each new token, its parent's index among its
             request's new tokens, or -1. A parent comes before its children. Give them on the host,
             or as a tensor on the device, which is read as `rejected` is. By default, chains.
+        spans: For each request, the `(start, end)` positions of its bidirectional spans, such as
+            images, with `end` left out. The step must not end inside one.
     """
 
     query_lens: HostInts
@@ -44,6 +47,7 @@ class Batch:
     rows: HostInts | None = None
     rejected: torch.Tensor | None = None
     parents: HostInts | torch.Tensor | None = None
+    spans: Spans | None = None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -156,3 +160,4 @@ class CheckedBatch:
     device_seq_lens: torch.Tensor | None = None
     slot_mapping: torch.Tensor | None = None
     drafts: Drafts | None = None
+    lookahead: IntArray | None = None

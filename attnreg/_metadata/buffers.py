@@ -70,6 +70,7 @@ class MetadataBuffers:
         self.shares_pages, self.pages = parts["shares_pages"], parts["pages"]
         self.write_counts, self.turn = parts["write_counts"], parts["turn"][:1]
         self.parents, self.tree_mask = parts["parents"], parts["tree_mask"]
+        self.lookahead = parts["lookahead"]
 
     def page_table(self, layout: GroupLayout, requests: int) -> torch.Tensor:
         return self.pages.narrow(0, layout.table_at, requests * layout.width).view(-1, layout.width)

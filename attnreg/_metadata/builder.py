@@ -18,6 +18,7 @@ from attnreg._metadata.input_buffer import InputValues
 from attnreg._metadata.layout import ABSENT, GroupLayout, GroupMemory, lay_out
 from attnreg._metadata.padding import PaddedShape
 from attnreg._metadata.pinned import TURNS, PinnedRing
+from attnreg._metadata.spans import Lookahead
 from attnreg._metadata.trees import Pages
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
@@ -55,6 +56,7 @@ class MetadataBuilder:
         )
         if pages:
             self._move = self._derive.PathMover(buffers, self.layouts[0], pages, self.faults)
+        self.lookahead = Lookahead(buffers.lookahead, driver)
         self._turn = 0
         self._captured: dict[tuple[int, PaddedShape], tuple[StepTensors, dict[str, Any]]] = {}
 
@@ -86,6 +88,7 @@ class MetadataBuilder:
             message.state_slots[:requests] = batch.state_slots
         tables = batch.tables if batch.is_resident else self._receive(batch.tables, message)
         drafts = batch.drafts and self._receive_drafts(batch.drafts, padded)
+        self.lookahead.load(batch.lookahead)
         self._derive(turn, batch, padded, tables, drafts, inputs, replay)
 
     def move_paths(self, batch: CheckedBatch, nodes: torch.Tensor | IntArray, number: int) -> None:
@@ -177,6 +180,7 @@ class MetadataBuilder:
                 more["shares_pages"] = out.shares_pages[group, :requests]
             if out.sizes.tree:
                 more["tree_mask"] = out.tree_mask[group, : shape.tokens]
+            more["lookahead"] = out.lookahead[: shape.tokens]
             if layout.table_at != ABSENT:
                 more["page_table"] = out.page_table(layout, requests)
         if shape.captured:

@@ -78,7 +78,9 @@ def lay_out(
         table, page_list = sizes.tables[index], sizes.page_lists[index]
         is_paged = isinstance(spec, AttentionSpec)
         for found, offer in zip(layouts, (choice.prefill, choice.decode), strict=True):
-            needs = offer.support.needs
+            needs = set(offer.support.needs)
+            if Need.PREFILL_LENGTHS in needs and found is layouts[0]:
+                needs.add(Need.HOST_LENGTHS)
             layout = GroupLayout(
                 *memory,
                 split=plan.page_size // plan.kernel_page(offer),

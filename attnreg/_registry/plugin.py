@@ -12,6 +12,9 @@ from attnreg._specs.layers import Spec, StateSpec
 from attnreg._specs.report import CONTRACTS, BackendInfo, Need, Refusal, Support
 from attnreg._specs.validate import suggest
 
+# Each takes a key's place in the cache for its position, which in a tree it is not.
+_NEED_A_CHAIN = {"alibi", "indexer", "spans"}
+
 
 class Plugin:
     """A backend's hooks, checked against the contract.
@@ -58,9 +61,12 @@ class Plugin:
             reasons.append("a state takes its tokens in one order, so it cannot run tree_drafts")
         elif config.tree_drafts and "tree_drafts" not in info.features:
             reasons.append("does not support tree_drafts")
-        quantised = ("fp8_kv",) if config.fp8_kv and spec.kind != "state" else ()
+        elif config.tree_drafts and (clash := sorted(_NEED_A_CHAIN & {*spec.features})):
+            reasons.append(f"tree_drafts cannot be combined with {clash[0]}")
+        options = {"fp8_kv": config.fp8_kv, "lse": config.lse} if spec.kind != "state" else {}
+        asked = [name for name, is_on in options.items() if is_on]
         is_foreign = spec.kind == "state" and "state" not in info.kinds
-        features = spec.needs if is_foreign else (*spec.features, *quantised)
+        features = spec.needs if is_foreign else (*spec.features, *asked)
         reasons += [f"does not support {name}" for name in features if name not in info.features]
         if in_bounds:
             report = self._call("attnreg_report", config=config, spec=spec)

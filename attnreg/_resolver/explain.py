@@ -19,6 +19,10 @@ def explain_group(group: Group) -> str:
         lines.append(f"  support  {choice.level.name}: {choice.limit.support.reason}")
         if isinstance(group.spec, StateSpec) and not group.spec.recurrence:
             lines.append("  speed    slow: it names no recurrence, so the model's mixer runs it")
+        if readers := _ranges([layer for layer, _ in group.kv_sources]):
+            copies = f"keep copies of earlier layers' pages: {names} does not support shared_kv"
+            how = "read earlier layers' pages" if group.shares_kv else copies
+            lines.append(f"  cache    layers {readers} {how}")
     else:
         lines.append("  backend  none")
     lines += [f"  not {each.backend}: {'; '.join(each.reasons)}" for each in group.rejected]
@@ -49,6 +53,10 @@ def describe_spec(spec: Spec) -> str:
         parts.append(f"head size {spec.head_dim}")
         if spec.latent:
             parts.append(f"a latent of {spec.key_dim}")
+        if spec.v_head_dim:
+            parts.append(f"values of {spec.v_head_dim}")
+        if spec.indexer:
+            parts.append(f"the top {spec.indexer.top_k} tokens")
         if spec.window:
             parts.append(f"window {spec.window}")
     return ", ".join([*parts, *spec.features])

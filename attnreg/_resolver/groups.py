@@ -77,6 +77,9 @@ class Group:
         choice: `None` only in the groups of a `NoBackendError`.
         rejected: The other backends, each with why it was not chosen.
         measured: Whether the choice was made by measurement.
+        kv_sources: Each layer that has a `kv_source`, paired with it.
+        shares_kv: Whether those layers read their sources' pages. If a backend does not list
+            `shared_kv`, each keeps a copy.
     """
 
     index: int
@@ -85,6 +88,14 @@ class Group:
     choice: Choice | None
     rejected: tuple[Rejection, ...]
     measured: bool = False
+    kv_sources: tuple[tuple[int, int], ...] = ()
+    shares_kv: bool = False
+
+    @property
+    def stored_layers(self) -> tuple[int, ...]:
+        """The layers that need memory of their own."""
+        readers = dict(self.kv_sources) if self.shares_kv else {}
+        return tuple(layer for layer in self.layers if layer not in readers)
 
     @property
     def served_by(self) -> Choice:

@@ -28,6 +28,7 @@ class MetadataSizes:
         tables: For each group, the entries of that table.
         page_lists: For each group, the entries of its flat page list, if a backend needs one.
         tree: The most tokens in a tree of drafts, or 0 if there are no trees.
+        has_spans: Whether any layer has bidirectional spans.
     """
 
     requests: int
@@ -36,6 +37,7 @@ class MetadataSizes:
     tables: tuple[int, ...]
     page_lists: tuple[int, ...]
     tree: int
+    has_spans: bool = False
 
     @classmethod
     def of(cls, config: Config, mode: GraphMode, page_size: int, groups: Sequence[Group]) -> Self:
@@ -52,7 +54,8 @@ class MetadataSizes:
             page_lists.append(tables[-1] * any(Need.PAGE_LIST in each.needs for each in reports))
         requests, tokens = _aligned(config.max_seqs + 2), _aligned(config.step_tokens)
         tree = config.query_len * config.tree_drafts
-        return cls(requests, tokens, tuple(widths), tuple(tables), tuple(page_lists), tree)
+        spans = any("spans" in group.spec.features for group in groups)
+        return cls(requests, tokens, tuple(widths), tuple(tables), tuple(page_lists), tree, spans)
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -75,6 +78,7 @@ class MetadataSizes:
             "page_ranges": (groups, requests, 2),
             "page_starts": (groups, requests),
             "shares_pages": (groups, requests),
+            "lookahead": (tokens * self.has_spans,),
             "parents": (tokens * bool(self.tree),),
             "tree_mask": (groups, tokens, -(-self.tree // 32)),
             "pages": (sum(self.tables) + sum(self.page_lists),),

@@ -10,6 +10,7 @@ from attnreg._resolver.groups import Choice, Downgrade, Group, Offer, Rejection
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.storage import SCHEMA, group_record, read_plan_fields
 from attnreg._specs.config import Config
+from attnreg._specs.dtypes import ITEM_BYTES
 from attnreg._specs.layers import AttentionSpec, StateSpec
 from attnreg._specs.modes import GraphMode
 
@@ -69,8 +70,10 @@ class Plan:
     @property
     def bytes_per_page(self) -> int:
         """Cache bytes that one page takes over all layers of one rank."""
+        kv_dtype, index_bytes = self.config.kv_dtype, ITEM_BYTES[self.config.dtype]
         return self.page_size * sum(
-            group.spec.bytes_per_token(self.config.kv_dtype) * len(group.layers)
+            (group.spec.bytes_per_token(kv_dtype) + group.spec.index_dim * index_bytes)
+            * len(group.stored_layers)
             for group in self.groups
             if isinstance(group.spec, AttentionSpec)
         )

@@ -15,7 +15,7 @@ from attnreg._resolver.plan import NoBackendError, Plan
 from attnreg._resolver.selection import ModeRule, explain_loss, select
 from attnreg._resolver.sizes import capture_sizes
 from attnreg._specs.config import Config
-from attnreg._specs.layers import Layer, Spec, StateSpec, group_layers
+from attnreg._specs.layers import Layer, Spec, StateSpec, group_layers, kv_sources
 from attnreg._specs.recurrences import Scan
 
 
@@ -72,7 +72,14 @@ def make_plan(
 def model_groups(layers: Sequence[Layer], config: Config) -> list[Group]:
     """One rank's share of a model, with no backends yet."""
     return [
-        Group(index, _as_planned(spec, config), tuple(members), None, ())
+        Group(
+            index,
+            _as_planned(spec, config),
+            tuple(members),
+            None,
+            (),
+            kv_sources=() if isinstance(spec, StateSpec) else kv_sources(layers, members),
+        )
         for index, (spec, members) in enumerate(group_layers(layers).items())
     ]
 
@@ -104,6 +111,7 @@ def plan_groups(
         lines = [f"no backend can serve this model on {config.device.name}:", *unserved]
         raise NoBackendError("\n".join([*lines, *survey.faults]), tuple(groups))
 
+    groups = [replace(group, shares_kv=_can_share_kv(group, registry)) for group in groups]
     mode = limits.mode_for(selection.level)
     downgrades = tuple(limits.downgrades(groups, candidates))
     if config.strict and downgrades:
@@ -135,8 +143,15 @@ def _as_planned(spec: Spec, config: Config) -> Spec:
 
 
 def _calls(spec: Spec) -> int:
-    """A layer's calls to attnreg. A scan comes after a convolution."""
-    return 2 if isinstance(spec, StateSpec) and isinstance(spec.recurrence, Scan) else 1
+    """A layer's calls to attnreg. A scan follows a convolution, and attention its indexer."""
+    if isinstance(spec, StateSpec):
+        return 2 if isinstance(spec.recurrence, Scan) else 1
+    return 2 if spec.index_dim else 1
+
+
+def _can_share_kv(group: Group, registry: Registry) -> bool:
+    listed = (registry[offer.backend].info.features for offer in group.served_by.offers)
+    return bool(group.kv_sources) and all("shared_kv" in features for features in listed)
 
 
 def _settle(

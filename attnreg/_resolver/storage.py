@@ -7,7 +7,15 @@ from attnreg._errors import ConfigError
 from attnreg._resolver.groups import Choice, Downgrade, Group, Offer, Rejection
 from attnreg._specs.config import LIMITS, Config
 from attnreg._specs.device import Device
-from attnreg._specs.layers import MAX_LAYERS, AttentionSpec, Latent, Spec, StateSpec
+from attnreg._specs.layers import (
+    MAX_LAYERS,
+    AttentionSpec,
+    Indexer,
+    Latent,
+    Spec,
+    StateSpec,
+    check_kv_sources,
+)
 from attnreg._specs.modes import GraphMode
 from attnreg._specs.recurrences import RECURRENCES
 from attnreg._specs.report import Need, Support
@@ -33,6 +41,8 @@ def group_record(group: Group) -> dict[str, Any]:
             for offer in (choice.offers if choice else ())
         },
         "measured": group.measured,
+        "kv_sources": group.kv_sources,
+        "shares_kv": group.shares_kv,
         "rejected": {each.backend: each.reasons for each in group.rejected},
     }
 
@@ -96,7 +106,10 @@ def _group(index: int, record: dict[str, Any]) -> Group:
     )
     check_flag("measured", measured := record.get("measured", False))
     spec, layers = read_spec(record), tuple(record["layers"])
-    return Group(index, spec, layers, Choice(decode, prefill), rejected, measured)
+    sources = tuple((layer, source) for layer, source in record.get("kv_sources", ()))
+    check_kv_sources(sources, layers if isinstance(spec, AttentionSpec) else ())
+    check_flag("shares_kv", shares := record.get("shares_kv", False))
+    return Group(index, spec, layers, Choice(decode, prefill), rejected, measured, sources, shares)
 
 
 def read_spec(record: dict[str, Any]) -> Spec:
@@ -107,8 +120,9 @@ def read_spec(record: dict[str, Any]) -> Spec:
         recurrence, drafts = kind(**sizes) if kind else None, record.get("drafts", 0)
         return StateSpec(tensors, record["needs"], recurrence=recurrence, drafts=drafts)
     values = {each.name: record[each.name] for each in fields(AttentionSpec) if each.name in record}
-    latent = values.get("latent")
-    return AttentionSpec(**{**values, "latent": latent and Latent(**latent)})
+    for name, part in (("latent", Latent), ("indexer", Indexer)):
+        values[name] = part(**values[name]) if values.get(name) else None
+    return AttentionSpec(**values)
 
 
 def _check_groups(groups: tuple[Group, ...], num_layers: int, page_size: int) -> None:

@@ -11,8 +11,11 @@ from attnreg._contract.backend import (
 )
 from attnreg._contract.cache import Cache, KVCache
 from attnreg._contract.driver import Driver, Event, Graph
+from attnreg._contract.extras import AttentionExtras, IndexerCall, UpProjection
 from attnreg._contract.recurrences import ConvCall, GatedDeltaCall, MambaCall, RecurrenceCall
 from attnreg._contract.step import HostLengths, Step, StepShape, StepTensors
+from attnreg._forward.latent import latent_attention, select_tokens
+from attnreg._forward.merge import merge_attention
 from attnreg._forward.ops import (
     attention,
     eagerly,
@@ -37,6 +40,7 @@ from attnreg._runner.runtime import PreparedStep, Runtime
 __all__ = [
     "AttentionBackend",
     "AttentionCall",
+    "AttentionExtras",
     "Backend",
     "BackendContext",
     "Batch",
@@ -49,6 +53,7 @@ __all__ = [
     "GraphKey",
     "GroupRuntime",
     "HostLengths",
+    "IndexerCall",
     "KVCache",
     "Loop",
     "MambaCall",
@@ -69,16 +74,20 @@ __all__ = [
     "StepTensors",
     "StreamDriver",
     "TokenInput",
+    "UpProjection",
     "attention",
     "causal_conv",
     "eagerly",
     "gated_delta",
     "last_tokens",
+    "latent_attention",
     "mamba1",
     "mamba2",
+    "merge_attention",
     "opaque",
     "partition",
     "per_request",
     "recurrent",
+    "select_tokens",
     "without_cache",
 ]

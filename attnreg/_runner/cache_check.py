@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from attnreg._contract.cache import Cache, KVCache, torch_dtype
+from attnreg._contract.cache import Cache, KVCache, reading_layers, torch_dtype
 from attnreg._errors import ConfigError
 from attnreg._metadata.layout import GroupMemory
 from attnreg._registry.registry import Registry
@@ -44,9 +44,11 @@ def _check_group(
 ) -> int:
     is_state = isinstance(group.spec, StateSpec)
     name, by_layer = ("cache.state", cache.state) if is_state else ("cache.kv", cache.kv)
-    sizes = set()
+    sizes, readers = set(), reading_layers(cache, group)
     for layer in group.layers:
         where = f"{name}[{layer}]"
+        if layer in readers:
+            continue
         if layer not in by_layer:
             raise ConfigError(f"{where} is missing")
         if isinstance(group.spec, StateSpec):
@@ -93,6 +95,10 @@ def check_kv(
         _check_tensor(f"{where}.keys", kv.keys, (*page, spec.key_dim), dtype, device),
         _check_tensor(f"{where}.values", kv.values, (*page, spec.value_dim), dtype, device),
     }
+    if spec.index_dim:
+        sizes.add(_check_index_keys(f"{where}.index_keys", kv.index_keys, spec, plan, device))
+    elif kv.index_keys is not None:
+        raise ConfigError(f"{where} has index_keys, and its layer has no indexer of its own")
     has_tensors = _check_scales(where, kv, spec, plan, device)
     aliased = kv.keys.data_ptr() == kv.values.data_ptr()
     if spec.latent:
@@ -108,6 +114,15 @@ def check_kv(
                 "tensor_scales; give numbers, or choose another backend"
             )
     return sizes
+
+
+def _check_index_keys(
+    where: str, keys: torch.Tensor | None, spec: AttentionSpec, plan: Plan, device: torch.device
+) -> int:
+    pages = _check_tensor(where, keys, (plan.page_size, spec.index_dim), plan.config.dtype, device)
+    if keys is not None and keys.stride(-1) != 1:
+        raise ConfigError(f"{where} has strides {keys.stride()}; each key must be contiguous")
+    return pages
 
 
 def _check_scales(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from attnreg._contract.cache import Cache
+from attnreg._contract.cache import Cache, reading_layers
 from attnreg._errors import StepError
 from attnreg._metadata.batch import CheckedBatch, Drafts, IntArray
 from attnreg._metadata.lengths import host_ints
@@ -22,7 +22,7 @@ def paged_tensors(plan: Plan, cache: Cache) -> Pages:
     """All that the cache keeps for a token. A latent's values are part of its keys."""
     found: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
     for group in plan.groups:
-        for layer in group.layers:
+        for layer in sorted({*group.layers} - {*reading_layers(cache, group)}):
             for pages in (cache.kv[layer].keys, cache.kv[layer].values):
                 found.setdefault((group.index, pages.data_ptr()), (group.index, pages))
     return list(found.values())

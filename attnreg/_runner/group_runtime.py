@@ -10,9 +10,11 @@ import torch
 from attnreg._contract.backend import AttentionCall
 from attnreg._contract.cache import KVCache
 from attnreg._contract.driver import Driver
+from attnreg._contract.extras import AttentionExtras
 from attnreg._contract.step import StepShape
 from attnreg._errors import ConfigError, StepError
 from attnreg._forward.group_backend import GroupBackend, build_backends
+from attnreg._forward.ops import dense_rows, floats
 from attnreg._graphs.drivers import driver_for
 from attnreg._metadata.batch import PaddedBatch
 from attnreg._metadata.builder import MetadataBuilder
@@ -76,11 +78,14 @@ class GroupRuntime:
         self._group = chosen = plan.groups[group]
         if not isinstance(chosen.spec, AttentionSpec):
             raise ConfigError(f"{chosen} has no page table; a GroupRuntime runs attention layers")
+        if unserved := sorted({"spans", "indexer"} & {*chosen.spec.features}):
+            raise ConfigError(f"a GroupRuntime does not support {unserved[0]}; use a Runtime")
         self._name, self._spec, self._num_pages = str(chosen), chosen.spec, num_pages
         check_flag("shared_decodes", shared_decodes)
         needs_unshared = Need.UNSHARED_DECODES in chosen.served_by.decode.support.needs
-        if shared_decodes:
-            chosen = replace(chosen, choice=_with_shared_decodes(chosen.served_by))
+        # It stores first for shared decodes, and gives backends only absorbed latents.
+        met = {Need.PREFILL_LENGTHS, *(Need.UNSHARED_DECODES,) * shared_decodes}
+        chosen = replace(chosen, choice=_without_needs(chosen.served_by, met))
         self._plan = plan = replace(plan, groups=(chosen,))
         self.copies_page_table = any(
             offer.support.padding is Padding.QUERY
@@ -101,6 +106,10 @@ class GroupRuntime:
             self._cleanup: contextlib.ExitStack | None = cleanup.pop_all()
         self._stores_first = (
             shared_decodes and needs_unshared and not self._backends[True].has_default_write
+        )
+        offers = chosen.served_by.offers
+        self._shares_kv = all(
+            "shared_kv" in registry[each.backend].info.features for each in offers
         )
         self._checker = BatchChecker(plan, self._builder.layouts[0], driver)
         self._captured_tables: dict[Hashable, tuple[int, ...]] = {}
@@ -165,11 +174,16 @@ class GroupRuntime:
         *,
         sinks: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
+        slopes: torch.Tensor | None = None,
+        lse: torch.Tensor | None = None,
+        writes: bool = True,
     ) -> torch.Tensor:
         """As `attnreg.attention`, for the layer whose pages are `cache`.
 
         The tensors have a row for each entry of `slot_mapping`; outside graphs, for each real token
         at least. The result is written to `out` if that is given, which must be contiguous.
+        So must `lse`, float32 `[tokens, num_heads]`, which gets the log-sum-exp. A layer that reads
+        another's cache gives that `cache`, and `writes=False`.
         """
         backend, spec, tokens = self._loaded(), self._spec, query.shape[0]
         if not self._is_derived:
@@ -179,16 +193,22 @@ class GroupRuntime:
         fits = (out.shape, out.dtype, out.device) == (shape, query.dtype, query.device)
         if not (fits and out.is_contiguous()):
             raise StepError(f"out must be contiguous, of shape {shape}, and otherwise like query")
-        query, key, value = (
-            t if t.stride(-1) == 1 else t.contiguous() for t in (query, key, value)
+        query, key, value, sinks = (
+            dense_rows(query),
+            dense_rows(key),
+            dense_rows(value),
+            floats(sinks),
         )
-        sinks = None if sinks is None else sinks.float().contiguous()
+        # Storing the same keys and values again does no harm.
+        extras = AttentionExtras(
+            lse=lse, writes=writes or not self._shares_kv, slopes=floats(slopes)
+        )
         with self._driver.on_device(), torch.inference_mode():
             if tokens > rows:
                 out[rows:].zero_()
             call = AttentionCall(query, key, value, out, self._view(backend, cache), sinks)
             stores_first = self._stores_first and backend.step.shape.decode
-            backend.attend(self._name, call, max(tokens, rows), stores_first)
+            backend.attend(self._name, call, extras, max(tokens, rows), stores_first)
         return out
 
     def synchronize(self) -> None:
@@ -268,11 +288,11 @@ class GroupRuntime:
             raise StepError("close() has been called")
 
 
-def _with_shared_decodes(choice: Choice) -> Choice:
-    """The same backends, with no check of the need that the runtime meets for them."""
+def _without_needs(choice: Choice, met: set[Need]) -> Choice:
+    """The same backends, less the needs that the runtime meets for them in another way."""
 
     def lifted(offer: Offer) -> Offer:
-        needs = set(offer.support.needs) - {Need.UNSHARED_DECODES}
+        needs = set(offer.support.needs) - met
         return replace(offer, support=replace(offer.support, needs=needs))
 
     return Choice(lifted(choice.decode), lifted(choice.prefill))

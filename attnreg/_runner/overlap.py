@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from attnreg._contract.cache import Cache
+from attnreg._contract.cache import Cache, reading_layers
 from attnreg._errors import ConfigError
 from attnreg._resolver.groups import Group
 from attnreg._specs.layers import StateSpec
@@ -62,13 +62,15 @@ def _check_page_for_page(one: _Region, other: _Region) -> None:
 
 
 def _regions(cache: Cache, group: Group) -> Iterator[_Region]:
-    for layer in group.layers:
+    for layer in sorted({*group.layers} - {*reading_layers(cache, group)}):
         if isinstance(group.spec, StateSpec):
             named = {f"cache.state[{layer}][{at}]": t for at, t in enumerate(cache.state[layer])}
         else:
             named = {f"cache.kv[{layer}].keys": cache.kv[layer].keys}
             if not group.spec.latent:
                 named[f"cache.kv[{layer}].values"] = cache.kv[layer].values
+            if (index_keys := cache.kv[layer].index_keys) is not None:
+                named[f"cache.kv[{layer}].index_keys"] = index_keys
         for name, tensor in named.items():
             addresses = _addresses(tensor)
             if _overlaps_itself(addresses):

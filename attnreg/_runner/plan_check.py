@@ -60,6 +60,8 @@ def _refresh(plan: Plan, group: Group, registry: Registry) -> Group:
             cause = "; ".join(now.reasons)
         elif not now.kernel_page(plan.page_size):
             cause = f"it cannot take pages of {plan.page_size}"
+        elif group.shares_kv and "shared_kv" not in registry[name].info.features:
+            cause = "it does not support shared_kv"
         elif prefills and now.prefill_with:
             cause = "it only decodes"
         else:

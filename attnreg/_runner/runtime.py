@@ -179,6 +179,8 @@ class Runtime:
         peers = self._peers
         try:
             checked = self._checker.check(batch, False, _passes)
+            if batch.spans is not None:
+                self._builder.lookahead.check(batch.spans, checked)
             if check:
                 check(checked.tokens)
             if peers:

@@ -145,20 +145,19 @@ class Probe:
     def _scratch(self) -> list[torch.Tensor]:
         """The scratch memory after the first page or slot, which is padding's."""
         plan, cache = self._plan, self._cache
-        pages = [tensor for kv in cache.kv.values() for tensor in (kv.keys, kv.values)]
         states = [tensor for state in cache.state.values() for tensor in state]
-        return [
-            *(tensor[1 - plan.scratch_pages :] for tensor in pages),
-            *(tensor[1 - plan.scratch_slots :] for tensor in states),
-        ]
+        return [*self._scratch_pages(), *(tensor[1 - plan.scratch_slots :] for tensor in states)]
+
+    def _scratch_pages(self) -> list[torch.Tensor]:
+        paged = (t for kv in self._cache.kv.values() for t in (kv.keys, kv.values, kv.index_keys))
+        return [tensor[1 - self._plan.scratch_pages :] for tensor in paged if tensor is not None]
 
     def _randomize_scratch(self, batch: Batch) -> None:
         device = self._runtime.driver.device
         generator = torch.Generator(device).manual_seed(0)
         states = [tensor for state in self._cache.state.values() for tensor in state]
         slots = [tensor[slot] for tensor in states for slot in batch.state_slots or ()]
-        pages = self._scratch()[: 2 * len(self._cache.kv)]
-        for scratch in (*pages, *slots):
+        for scratch in (*self._scratch_pages(), *slots):
             values = torch.randn(scratch.shape, generator=generator, device=device)
             scratch.copy_(values * scratch.is_floating_point())  # counters start from zero
 

@@ -56,6 +56,7 @@ class Config:
         piecewise: Whether piecewise graphs are allowed.
         compile: Whether the runner compiles the model.
         strict: Whether a downgrade is an error.
+        lse: Whether the model may ask attention for its log-sum-exp.
         decode_sizes: Token counts to capture decode graphs at. Each is rounded up to whole
             requests, and the largest batch is added.
         ragged_sizes: Likewise for decodes in which some request brings fewer drafts. An engine
@@ -82,6 +83,7 @@ class Config:
     piecewise: bool = True
     compile: bool = False
     strict: bool = False
+    lse: bool = False
     decode_sizes: Sequence[int] | None = None
     ragged_sizes: Sequence[int] | None = None
     mixed_sizes: Sequence[int] | None = None
@@ -116,7 +118,7 @@ class Config:
             value = getattr(self, name)
             if value is not None or name not in ("max_tokens", "page_size"):
                 check_count(name, value, most=most)
-        for name in ("tree_drafts", "piecewise", "compile", "strict"):
+        for name in ("tree_drafts", "piecewise", "compile", "strict", "lse"):
             check_flag(name, getattr(self, name))
         check_count("max_tokens", self.step_tokens, most=LIMITS["max_tokens"])
         if self.step_tokens < self.query_len:

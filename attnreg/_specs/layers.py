@@ -36,6 +36,29 @@ class Latent:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Indexer:
+    """What chooses the tokens that a sparse layer attends to, as in DeepSeek-V3.2.
+
+    Attributes:
+        num_heads: Its query heads. They share one key a token, and every rank has them all.
+        head_dim: The width of that key, which is cached in the model's dtype.
+        top_k: The most tokens that a query attends to.
+        shared: Whether the layer takes an earlier layer's choice, and so caches no such key.
+    """
+
+    num_heads: int
+    head_dim: int
+    top_k: int
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        use_plain_ints(self)
+        for name in ("num_heads", "head_dim", "top_k"):
+            check_count(f"the indexer's {name}", getattr(self, name), most=MAX_WIDTH)
+        check_flag("shared", self.shared)
+
+
+@dataclass(frozen=True, kw_only=True)
 class AttentionSpec:
     """A causal attention layer with a paged KV cache.
 
@@ -50,8 +73,15 @@ class AttentionSpec:
         sinks: Whether each head has a learned logit that joins the softmax's denominator.
         temperature_len: Past this position L, scores are multiplied by
             `log2(position) / log2(L)`, after the soft cap.
-        latent: Set for multi-head latent attention, which runs in its absorbed form: one cached
-            head of `rank + rope_dim` values, whose first `rank` are also the value.
+        latent: Set for multi-head latent attention. Its cache has one head of `rank + rope_dim`
+            values, whose first `rank` are also the value in the absorbed form.
+        v_head_dim: The width of a value head, as the model declares it. `None` stands for
+            `head_dim`, less a latent's `rope_dim`.
+        alibi: Whether scores fall with distance, at slopes that come with each call.
+        spans: Whether a token in one of its batch's `spans` also sees the rest of that span.
+        indexer: Set for sparse latent attention.
+        kv_source: The earlier layer whose keys and values this one attends to. It is in that
+            layer's group, so their specs must otherwise be equal.
         needs: Further features, in words. Only a backend that lists them may serve the layer.
     """
 
@@ -65,6 +95,11 @@ class AttentionSpec:
     sinks: bool = False
     temperature_len: int | None = None
     latent: Latent | None = None
+    v_head_dim: int | None = None
+    alibi: bool = False
+    spans: bool = False
+    indexer: Indexer | None = None
+    kv_source: int | None = None
     needs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -76,8 +111,14 @@ class AttentionSpec:
         for name in ("scale", "soft_cap"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, check_positive(name, getattr(self, name)))
-        check_flag("chunked", self.chunked)
-        check_flag("sinks", self.sinks)
+        for name in ("chunked", "sinks", "alibi", "spans"):
+            check_flag(name, getattr(self, name))
+        if self.v_head_dim is not None:
+            check_count("v_head_dim", self.v_head_dim, most=MAX_WIDTH)
+            if self.v_head_dim == self._plain_dim:  # equal layers must have equal specs
+                object.__setattr__(self, "v_head_dim", None)
+        if self.kv_source is not None:
+            check_count("kv_source", self.kv_source, least=0, most=MAX_LAYERS - 1)
         if self.window is not None or self.chunked:
             check_count("window", self.window)
         if self.temperature_len is not None:
@@ -87,9 +128,22 @@ class AttentionSpec:
                 f"num_heads ({self.num_heads}) must be a multiple of "
                 f"num_kv_heads ({self.num_kv_heads})"
             )
+        self._check_combinations()
+        object.__setattr__(self, "needs", check_strings("needs", self.needs))
+
+    def _check_combinations(self) -> None:
+        if not isinstance(self.indexer, Indexer | None):
+            raise ConfigError(f"indexer must be an attnreg.Indexer, not {self.indexer!r}")
         if self.latent and self.window:
             raise ConfigError("latent attention cannot have a window")
-        object.__setattr__(self, "needs", check_strings("needs", self.needs))
+        if self.latent and self.alibi:
+            raise ConfigError("latent attention cannot have ALiBi")
+        if self.spans and (self.chunked or self.indexer):
+            raise ConfigError("a chunked layer, or one with an indexer, cannot have spans")
+        if self.indexer and not self.latent:
+            raise ConfigError("only latent attention can have an indexer")
+        if self.indexer and self.kv_source is not None:
+            raise ConfigError("a layer with an indexer cannot have a kv_source")
 
     @property
     def kind(self) -> str:
@@ -103,7 +157,15 @@ class AttentionSpec:
     @property
     def features(self) -> tuple[str, ...]:
         """What a backend must list, beyond the kind, to serve this layer."""
-        used = {"soft_cap": self.soft_cap, "sinks": self.sinks, "temperature": self.temperature_len}
+        used = {
+            "soft_cap": self.soft_cap,
+            "sinks": self.sinks,
+            "temperature": self.temperature_len,
+            "value_width": self.v_head_dim and not self.latent,
+            "alibi": self.alibi,
+            "spans": self.spans,
+            "indexer": self.indexer,
+        }
         return (*(name for name, value in used.items() if value), *self.needs)
 
     @property
@@ -124,10 +186,24 @@ class AttentionSpec:
     @property
     def value_dim(self) -> int:
         """The width of the value and of the output."""
-        return self.latent.rank if self.latent else self.head_dim
+        return self.latent.rank if self.latent else self.head_value_dim
+
+    @property
+    def head_value_dim(self) -> int:
+        """`v_head_dim`, or its default. For a latent, it is the width of an expanded value."""
+        return self.v_head_dim or self._plain_dim
+
+    @property
+    def index_dim(self) -> int:
+        """The width of the key that the layer caches for its indexer; 0 if it has none."""
+        return self.indexer.head_dim if self.indexer and not self.indexer.shared else 0
+
+    @property
+    def _plain_dim(self) -> int:
+        return self.head_dim - (self.latent.rope_dim if self.latent else 0)
 
     def bytes_per_token(self, kv_dtype: str) -> int:
-        """Cache bytes that one token takes in one layer."""
+        """Cache bytes that one token's key and value take in one layer."""
         width = self.key_dim if self.latent else self.key_dim + self.value_dim
         return self.cache_heads * width * ITEM_BYTES[kv_dtype]
 
@@ -227,11 +303,38 @@ def group_layers(layers: Sequence[Layer]) -> dict[Spec, list[int]]:
     check_count("the number of layers", len(layers), most=MAX_LAYERS)
     groups: dict[Spec, list[int]] = {}
     for index, layer in enumerate(layers):
-        specs = layer if isinstance(layer, Sequence) else () if layer is None else (layer,)
+        specs = _specs_of(layer)
         if not all(isinstance(spec, Spec) for spec in specs):
             raise ConfigError(f"layer {index} must be a spec, two specs or None, not {layer!r}")
         if len({type(spec) for spec in specs}) < len(specs):
             raise ConfigError(f"layer {index} may have one attention spec and one state spec")
         for spec in specs:
-            groups.setdefault(spec, []).append(index)
+            own = replace(spec, kv_source=None) if isinstance(spec, AttentionSpec) else spec
+            groups.setdefault(own, []).append(index)
     return groups
+
+
+def kv_sources(layers: Sequence[Layer], members: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """Those of an attention group's layers that have a `kv_source`, each paired with it."""
+    pairs = tuple(
+        (index, spec.kv_source)
+        for index in members
+        for spec in _specs_of(layers[index])
+        if isinstance(spec, AttentionSpec) and spec.kv_source is not None
+    )
+    check_kv_sources(pairs, members)
+    return pairs
+
+
+def check_kv_sources(pairs: Sequence[tuple[int, int]], members: Sequence[int]) -> None:
+    writers = set(members) - {reader for reader, _ in pairs}
+    for reader, source in pairs:
+        if reader not in members or source not in writers or source > reader:
+            raise ConfigError(
+                f"layer {reader}'s kv_source, {source}, must be an earlier layer that has no "
+                "kv_source and otherwise the same spec"
+            )
+
+
+def _specs_of(layer: Layer) -> Sequence[Spec]:
+    return layer if isinstance(layer, Sequence) else () if layer is None else (layer,)

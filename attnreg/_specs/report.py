@@ -28,9 +28,10 @@ class BackendInfo:
         contract: The version of the plugin contract that it was written for. Write the number.
         kinds: The layer kinds that it serves.
         features: Those that it honours of `soft_cap`, `sinks`, `temperature`, `fp8_kv`,
-            `tensor_scales` (fp8 scales given as tensors), `tree_drafts` (`Step.tree_mask`) and
-            a spec's `needs`. For state layers, the recurrences `causal_conv`, `mamba1`, `mamba2`
-            and `gated_delta`, with `channel_decay` and `drafts` (rejected drafts are taken back).
+            `tensor_scales` (fp8 scales given as tensors), `tree_drafts` (`Step.tree_mask`), `spans`
+            (`Step.lookahead`), `value_width`, those in `AttentionExtras`, and a spec's `needs`. For
+            state layers, the recurrences `causal_conv`, `mamba1`, `mamba2` and `gated_delta`, with
+            `channel_decay` and `drafts` (rejected drafts are taken back).
         runs_mixers: For state layers, whether it runs a model's own mixer. It is then also offered
             the layers whose recurrence it does not list, with the name taken off their spec.
         platforms: The names of the platforms that it runs on. `cuda` is NVIDIA's alone.
@@ -86,6 +87,8 @@ class Need(enum.StrEnum):
     """`step.device.pages` and `page_starts`: all requests' pages as one flat list."""
     UNSHARED_DECODES = "UNSHARED_DECODES"
     """That in a decode no request reads a page that another writes. See `Step.shares_pages`."""
+    PREFILL_LENGTHS = "PREFILL_LENGTHS"
+    """`step.host`, but not in decodes, which then never wait for it, nor for a `PaddedBatch`."""
 
 
 class CacheLayout(enum.StrEnum):

@@ -136,7 +136,7 @@ class _Race:
         return None
 
     def _plan(self, backend: str, copies: int) -> Plan:
-        group = replace(self._group, index=0, layers=tuple(range(copies)))
+        group = replace(self._group, index=0, layers=tuple(range(copies)), kv_sources=())
         return plan_groups([group], copies, replace(self._config, backend=backend), self._registry)
 
     def _copies(self, requests: Requests, prefixes: Sequence[Prefix]) -> int:

@@ -33,7 +33,7 @@ def attnreg_backend() -> BackendInfo:
         summary="FlashInfer's FA2 kernels, with FA3 for long prefill on Hopper",
         contract=2,
         kinds=("full", "sliding"),
-        features=("soft_cap", "fp8_kv", "tensor_scales"),
+        features=("soft_cap", "fp8_kv", "tensor_scales", "lse", "shared_kv"),
         platforms=("cuda",),
         libraries=(DISTRIBUTION,),
     )

@@ -14,12 +14,16 @@ from attnreg import (
     Support,
     hookimpl,
 )
+from attnreg_backends.expansion_sizes import can_expand, expansion_bytes
 from attnreg_backends.flashinfer.sizes import (
+    GEN_RAGGED_REQUESTS,
     MLA_SCHEDULE_BYTES,
     MLA_WORK_ITEMS,
     dense_table_bytes,
+    gen_statistics_bytes,
     mla_partial_bytes,
     mla_work_items,
+    ragged_schedule_bytes,
 )
 from attnreg_plugins._flashinfer import (
     DISTRIBUTION,
@@ -31,6 +35,8 @@ from attnreg_plugins._flashinfer import (
 )
 
 PRIORITY = 70
+# The widths of keys and values that the kernels for packed sequences are built for.
+EXPANDED_HEADS = ((192, 128), (128, 128), (256, 256))
 
 
 @hookimpl
@@ -40,7 +46,7 @@ def attnreg_backend() -> BackendInfo:
         summary="FlashInfer's kernels for a latent cache",
         contract=2,
         kinds=("mla",),
-        features=("fp8_kv", "tensor_scales"),
+        features=("fp8_kv", "tensor_scales", "lse", "shared_kv", "expanded_latent"),
         platforms=("cuda",),
         libraries=(DISTRIBUTION,),
     )
@@ -57,23 +63,30 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
     ]
     if reasons:
         return Refusal(*reasons)
+    # The requests that stay absorbed beside a prompt have metadata of their own.
+    expands = _expands(config, spec)
+    room, copies = expands * expansion_bytes(config, spec), 1 + expands
     if has_trtllm_gen(config):
+        requests = config.max_seqs if config.lse else expands * GEN_RAGGED_REQUESTS
+        room += gen_statistics_bytes(config, spec, requests)
         return Support(
             GraphSupport.UNIFORM_BATCH,
             "TRTLLM-gen decodes any one query length in a graph; ragged queries stay outside",
             priority=PRIORITY,
             page_sizes=(64, 32),
-            workspace_bytes=GEN_WORKSPACE_BYTES,
-            metadata_bytes=dense_table_bytes(config, (64, 32)),
+            workspace_bytes=GEN_WORKSPACE_BYTES + room,
+            needs=(Need.PREFILL_LENGTHS,) * expands,
+            metadata_bytes=copies * dense_table_bytes(config, (64, 32)),
         )
+    schedules = expands * 2 * ragged_schedule_bytes(config, spec)
     return Support(
         GraphSupport.UNIFORM_BATCH,
         "its grid depends on the mean query length, which only a decode graph fixes",
         priority=PRIORITY,
         padding=Padding.EMPTY,
-        workspace_bytes=mla_partial_bytes(config, spec.value_dim),
+        workspace_bytes=mla_partial_bytes(config, spec.value_dim) + room,
         needs=(Need.HOST_LENGTHS, Need.PAGE_LIST),
-        metadata_bytes=MLA_SCHEDULE_BYTES,
+        metadata_bytes=copies * MLA_SCHEDULE_BYTES + schedules,
     )
 
 
@@ -84,12 +97,19 @@ def attnreg_unavailable(config: Config) -> str | None:
 
 @hookimpl
 def attnreg_build(context: "attnreg.BackendContext") -> object:
+    from attnreg_backends.flashinfer.expanded import ExpandingMlaBackend, ExpandingTrtllmBackend
     from attnreg_backends.flashinfer.mla import MlaBackend
     from attnreg_backends.flashinfer.trtllm import TrtllmMlaBackend
 
+    assert isinstance(context.spec, AttentionSpec)
+    expands = _expands(context.config, context.spec)
     if has_trtllm_gen(context.config):
-        return TrtllmMlaBackend(context)
-    return MlaBackend(context, "fa3" if context.config.device.capability == 90 else "fa2")
+        return (ExpandingTrtllmBackend if expands else TrtllmMlaBackend)(context)
+    return (ExpandingMlaBackend if expands else MlaBackend)(context)
+
+
+def _expands(config: Config, spec: AttentionSpec) -> bool:
+    return can_expand(config, spec) and (spec.head_dim, spec.head_value_dim) in EXPANDED_HEADS
 
 
 def _gen_limits(config: Config, spec: AttentionSpec) -> Iterator[str]:

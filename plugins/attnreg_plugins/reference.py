@@ -11,7 +11,10 @@ def attnreg_backend() -> BackendInfo:
         summary="Plain torch on any device; the yardstick for the others",
         contract=2,
         kinds=("full", "sliding", "chunked", "mla"),
-        features=("soft_cap", "sinks", "temperature", "fp8_kv", "tensor_scales", "tree_drafts"),
+        features=(
+            *("soft_cap", "sinks", "temperature", "fp8_kv", "tensor_scales", "lse", "value_width"),
+            *("shared_kv", "alibi", "spans", "indexer", "expanded_latent", "tree_drafts"),
+        ),
         portable=True,
     )
 

@@ -13,7 +13,7 @@ from attnreg import (
     Support,
     hookimpl,
 )
-from attnreg_backends.flashinfer.sizes import dense_table_bytes
+from attnreg_backends.flashinfer.sizes import dense_table_bytes, gen_statistics_bytes
 from attnreg_plugins._flashinfer import (
     DISTRIBUTION,
     GEN_WORKSPACE_BYTES,
@@ -34,7 +34,7 @@ def attnreg_backend() -> BackendInfo:
         summary="TRTLLM-gen on SM10x; XQA decode on SM90 and SM12x",
         contract=2,
         kinds=("full", "sliding"),
-        features=("sinks", "fp8_kv", "tensor_scales"),
+        features=("sinks", "fp8_kv", "tensor_scales", "lse", "shared_kv"),
         platforms=("cuda",),
         libraries=(DISTRIBUTION,),
     )
@@ -52,13 +52,14 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
     if reasons:
         return Refusal(*reasons)
     if has_trtllm_gen(config):
+        statistics = gen_statistics_bytes(config, spec, config.max_seqs) * config.lse
         return Support(
             GraphSupport.UNIFORM_BATCH,
             "TRTLLM-gen decodes any one query length in a graph; its context kernel stays outside",
             priority=70,
             page_sizes=(16, 32, 64),
             layout=CacheLayout.MATCHED,
-            workspace_bytes=GEN_WORKSPACE_BYTES,
+            workspace_bytes=GEN_WORKSPACE_BYTES + statistics,
             metadata_bytes=dense_table_bytes(config, (16, 32, 64)),
             # The context kernels read an fp8 cache only with an fp8 query.
             prefill_with="flashinfer" if config.fp8_kv else None,
@@ -91,6 +92,8 @@ def _gen_limits(config: Config, spec: AttentionSpec) -> Iterator[str]:
     group = spec.num_heads // spec.num_kv_heads
     if group > 16 and group not in (32, 64, 128):
         yield f"TRTLLM-gen takes up to 16, or 32, 64 or 128 query heads a KV head, not {group}"
+    if config.lse and spec.sinks:
+        yield "does not support lse together with sinks"
     if config.fp8_kv:
         yield from one_of("with an fp8 cache, dtype", config.dtype, ("bfloat16",))
 
@@ -103,6 +106,8 @@ def _xqa_limits(config: Config, spec: AttentionSpec) -> Iterator[str]:
         yield f"XQA takes up to {XQA_TILE_ROWS} query heads a KV head, not {group}"
     if spec.sinks:
         yield "supports sinks only on SM10x"
+    if config.lse:
+        yield "supports lse only on SM10x"
 
 
 def _xqa_workspace_bytes(config: Config, spec: AttentionSpec) -> int:

@@ -13,6 +13,7 @@ from tests.doubles.flashinfer import planned, trtllm
 from tests.support.wheels import Wheel, both_ends
 
 PREFILL, DECODE = "BatchPrefillWithPagedKVCacheWrapper", "BatchDecodeWithPagedKVCacheWrapper"
+RAGGED = "BatchPrefillWithRaggedKVCacheWrapper"
 METHODS = ("__init__", "plan", "run", "reset_workspace_buffer")
 
 
@@ -28,6 +29,8 @@ def wheel(request):
         ("prefill.py", "trtllm_batch_context_with_kv_cache"),
         ("mla/_core.py", "trtllm_batch_decode_with_kv_cache_mla"),
         ("mla/_batch_mla/_backends/_fa_common.py", "get_batch_mla_module"),
+        ("prefill.py", "trtllm_ragged_attention_deepseek"),
+        *(("prefill.py", f"{RAGGED}.{method}") for method in METHODS),
         ("decode.py", "fast_decode_plan"),
         *(("prefill.py", f"{PREFILL}.{method}") for method in METHODS),
         *(("decode.py", f"{DECODE}.{method}") for method in METHODS),

@@ -8,9 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnreg
 from attnreg import AttentionBackend, AttentionSpec, Config, GraphSupport, Need, Support
-from attnreg_backends.reference import ReferenceBackend, attend
+from attnreg_backends.reference import ReferenceBackend
 from tests.support.plugins import CPU_BACKENDS, make_plugin, registry_of
-from tests.support.toy import FULL, SLIDING, STATE, Engine, plan_for, running_mean
+from tests.support.toy import FULL, SLIDING, STATE, Engine, dense_attention, plan_for, running_mean
 
 
 class OnThePageList(AttentionBackend):
@@ -25,7 +25,7 @@ class OnThePageList(AttentionBackend):
                 each[pages].flatten(0, 1)[: host.seq_lens[request]]
                 for each in (call.cache.keys, call.cache.values)
             )
-            call.out[rows] = attend(self.spec, call.query[rows], key, value, None)
+            call.out[rows] = dense_attention(self.spec, call.query[rows], key, value)
 
 
 @pytest.mark.parametrize(

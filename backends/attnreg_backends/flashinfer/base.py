@@ -1,11 +1,22 @@
 """What the backends on FlashInfer's kernels share."""
 
+import abc
 import importlib
+import math
 from typing import Any, TypeVar, cast
 
 import torch
 
-from attnreg import AttentionBackend, AttentionCall, BackendContext, ConfigError, KVCache, Step
+from attnreg import (
+    AttentionBackend,
+    AttentionCall,
+    AttentionExtras,
+    BackendContext,
+    ConfigError,
+    KVCache,
+    Step,
+)
+from attnreg_backends.expansion import run_absorbed
 
 Metadata = TypeVar("Metadata")
 
@@ -37,16 +48,38 @@ class LibraryBackend(AttentionBackend[Metadata]):
 
     def forward(self, metadata: Metadata, step: Step, call: AttentionCall) -> None:
         self.write(metadata, step, call)
+        self._attend_scaled(metadata, step, call, None)
+
+    def forward_extended(
+        self, metadata: Metadata, step: Step, call: AttentionCall, extras: AttentionExtras
+    ) -> None:
+        if extras.up_projection:
+            run_absorbed(self.forward_extended, metadata, step, call, extras)
+            return
+        if extras.writes:
+            self.write(metadata, step, call)
+        self._attend_scaled(metadata, step, call, extras.lse)
+        to_natural_log(extras.lse)
+
+    @abc.abstractmethod
+    def attend(
+        self, metadata: Metadata, step: Step, call: AttentionCall, lse: torch.Tensor | None = None
+    ) -> None:
+        """Also fill any `lse`, in base 2."""
+
+    def _attend_scaled(
+        self, metadata: Metadata, step: Step, call: AttentionCall, lse: torch.Tensor | None
+    ) -> None:
         cache = call.cache
         if not isinstance(cache.key_scale, torch.Tensor):
-            self.attend(metadata, step, call)
+            self.attend(metadata, step, call, lse)
             return
         # The kernels take no scale for each head, so the query and the output carry them.
         common = cache.key_scale.max() if self.takes_tensor_scale else 1.0
         query = call.query.unflatten(1, (self.spec.cache_heads, -1))
         query = (query * (cache.key_scale / common)[:, None, None]).to(self.dtype).flatten(1, 2)
         unscaled = KVCache(cache.keys, cache.values, common)
-        self.attend(metadata, step, call._replace(query=query, cache=unscaled))
+        self.attend(metadata, step, call._replace(query=query, cache=unscaled), lse)
         value_scale = cast(torch.Tensor, cache.value_scale)[:, None, None]
         call.out.unflatten(1, (self.spec.cache_heads, -1)).mul_(value_scale)
 
@@ -64,6 +97,11 @@ class LibraryBackend(AttentionBackend[Metadata]):
             write_kv(step, call, self.spec)
         else:
             super().write(metadata, step, call)
+
+
+def to_natural_log(lse: torch.Tensor | None) -> None:
+    if lse is not None:
+        lse.mul_(math.log(2))
 
 
 def aligned(query: torch.Tensor) -> torch.Tensor:

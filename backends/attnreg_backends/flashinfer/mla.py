@@ -7,7 +7,7 @@ import torch
 
 from attnreg import AttentionCall, BackendContext, Step, warn_if_untested
 from attnreg_backends.flashinfer.base import LibraryBackend, aligned
-from attnreg_backends.flashinfer.sizes import MLA_SCHEDULE_BYTES
+from attnreg_backends.flashinfer.sizes import MLA_SCHEDULE_BYTES, kernel_family
 
 CAUSAL_MASK = 1
 
@@ -28,13 +28,14 @@ class MlaBackend(LibraryBackend[Launch]):
 
     clears_padding = True  # padding requests have no keys, and the kernels give such rows zeros
 
-    def __init__(self, context: BackendContext, family: str) -> None:
+    def __init__(self, context: BackendContext) -> None:
         super().__init__(context)
+        self.family = kernel_family(context.config)
         warn_if_untested("flashinfer-python", self.library.__version__, "flashinfer_mla")
         rank = self.spec.value_dim
         self._widths = [rank, self.spec.key_dim - rank]
         self._module = self.library.mla.get_batch_mla_module(
-            family, self.dtype, self.kv_dtype, self.dtype, torch.int32, *self._widths, False
+            self.family, self.dtype, self.kv_dtype, self.dtype, torch.int32, *self._widths, False
         )
         # Each step is planned just before it runs, so all graphs can share one schedule.
         self._schedule = torch.empty(MLA_SCHEDULE_BYTES, dtype=torch.uint8, device=self.device)
@@ -56,7 +57,9 @@ class MlaBackend(LibraryBackend[Launch]):
             True,  # causal
         )
 
-    def attend(self, metadata: Launch, step: Step, call: AttentionCall) -> None:
+    def attend(
+        self, metadata: Launch, step: Step, call: AttentionCall, lse: torch.Tensor | None = None
+    ) -> None:
         scale = float(call.cache.key_scale)
         self._module.run(
             self.context.workspace,
@@ -66,12 +69,12 @@ class MlaBackend(LibraryBackend[Launch]):
             *call.cache.keys.squeeze(2).split(self._widths, dim=-1),
             step.device.pages,
             call.out,
-            None,  # no log-sum-exp output
+            lse,
             CAUSAL_MASK,
             self.spec.num_heads,
             self.context.page_size,
             float(self.spec.softmax_scale),
-            False,  # that output's base
+            False,  # its base is 2
             scale,  # of the latent part
             scale,  # of the rotary part
             None,  # no scales by token

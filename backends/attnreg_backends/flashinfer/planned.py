@@ -1,6 +1,7 @@
 """The `flashinfer` backend: FA2 and FA3 behind FlashInfer's planned wrappers."""
 
 import numpy as np
+import torch
 
 from attnreg import AttentionCall, BackendContext, Step
 from attnreg_backends.flashinfer.base import LibraryBackend, aligned
@@ -43,7 +44,11 @@ class FlashInferBackend(LibraryBackend[DecodeWrapper | PrefillWrapper]):
         return wrapper
 
     def attend(
-        self, metadata: DecodeWrapper | PrefillWrapper, step: Step, call: AttentionCall
+        self,
+        metadata: DecodeWrapper | PrefillWrapper,
+        step: Step,
+        call: AttentionCall,
+        lse: torch.Tensor | None = None,
     ) -> None:
         cache = call.cache
         metadata.run(
@@ -52,6 +57,8 @@ class FlashInferBackend(LibraryBackend[DecodeWrapper | PrefillWrapper]):
             k_scale=float(cache.key_scale),
             v_scale=float(cache.value_scale),
             out=call.out,
+            lse=lse,
+            return_lse=lse is not None,
         )
 
     def _build_eager_prefill(self, step: Step) -> None:

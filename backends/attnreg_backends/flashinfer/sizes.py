@@ -1,6 +1,9 @@
 """Bounds on the memory that FlashInfer's planners use. Plugins read them too, so no torch."""
 
+from dataclasses import replace
+
 from attnreg import AttentionSpec, Config, GraphMode
+from attnreg_backends.expansion_sizes import LEAST_TOKENS
 
 TILE = 128
 """Query rows in the largest tile: for FA2 pairs of token and grouped head, for FA3 tokens."""
@@ -8,6 +11,9 @@ TILE = 128
 MLA_SCHEDULE_BYTES = 2**20
 MLA_WORK_ITEMS = 16384
 """The length of the MLA planner's lists, which it fills without a check."""
+
+GEN_RAGGED_REQUESTS = 8
+"""Prompts in one call of TRTLLM-gen, which keeps statistics for each as if it were the longest."""
 
 TABLE_TOKENS = 128
 """Some TRTLLM kernels read a row of the page table this many tokens at a time."""
@@ -54,6 +60,24 @@ def schedule_bytes(
         tiles = tokens * (spec.num_heads // spec.num_kv_heads) // 16 + requests
         entries = 4 * max(tiles, 2 * config.device.max_sm_count) + requests
     return 4 * (entries + tokens) + 1024
+
+
+def gen_statistics_bytes(config: Config, spec: AttentionSpec, requests: int) -> int:
+    """Room for the maxima and sums that TRTLLM-gen makes a log-sum-exp of."""
+    longest = min(config.step_tokens, config.max_seq_len)
+    return 8 * spec.num_heads * requests * (-(-longest // 256) * 256)
+
+
+def kernel_family(config: Config) -> str:
+    """The one that latent attention runs on, other than on SM10x."""
+    return "fa3" if config.device.capability == 90 else "fa2"
+
+
+def ragged_schedule_bytes(config: Config, spec: AttentionSpec) -> int:
+    """Room for the schedule of one call on expanded heads, each of which has its own keys."""
+    one_to_one = replace(spec, num_kv_heads=spec.num_heads)
+    limits = config.step_tokens, min(config.max_seqs, config.step_tokens // LEAST_TOKENS)
+    return schedule_bytes(config, one_to_one, kernel_family(config), *limits)
 
 
 def mla_partial_bytes(config: Config, rank: int) -> int:

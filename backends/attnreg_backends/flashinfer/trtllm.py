@@ -63,7 +63,9 @@ class XqaBackend(_TableBackend):
         self.stride_unit = self.spec.head_dim * self.kv_dtype.itemsize
         self._mask = _causal_bits(config.max_seqs, config.query_len).to(self.device)
 
-    def attend(self, metadata: None, step: Step, call: AttentionCall) -> None:
+    def attend(
+        self, metadata: None, step: Step, call: AttentionCall, lse: torch.Tensor | None = None
+    ) -> None:
         shape = step.shape
         self.library.decode.trtllm_batch_decode_with_kv_cache(
             **self._paged_arguments(step, call),
@@ -106,12 +108,15 @@ class TrtllmGenBackend(_GenBackend):
             ends = self._token_starts[1 : step.shape.requests + 1]
             torch.cumsum(step.device.seq_lens, 0, dtype=torch.int32, out=ends)
 
-    def attend(self, metadata: None, step: Step, call: AttentionCall) -> None:
+    def attend(
+        self, metadata: None, step: Step, call: AttentionCall, lse: torch.Tensor | None = None
+    ) -> None:
         shape, arguments = step.shape, self._paged_arguments(step, call)
         if shape.decode:
             self.library.decode.trtllm_batch_decode_with_kv_cache(
                 **arguments,
                 sinks=call.sinks,
+                lse=lse,
                 max_seq_len=shape.max_seq_len,
                 q_len_per_req=shape.max_query_len,
             )
@@ -119,6 +124,7 @@ class TrtllmGenBackend(_GenBackend):
             self.library.prefill.trtllm_batch_context_with_kv_cache(
                 **arguments,
                 sinks=call.sinks,
+                lse=lse,
                 batch_size=shape.requests,
                 max_q_len=shape.max_query_len,
                 max_kv_len=shape.max_seq_len,
@@ -130,7 +136,9 @@ class TrtllmGenBackend(_GenBackend):
 class TrtllmMlaBackend(_GenBackend):
     """Latent attention. One kernel serves every step, with ragged queries outside decodes."""
 
-    def attend(self, metadata: None, step: Step, call: AttentionCall) -> None:
+    def attend(
+        self, metadata: None, step: Step, call: AttentionCall, lse: torch.Tensor | None = None
+    ) -> None:
         shape, spec = step.shape, self.spec
         query, out, ragged = aligned(call.query.contiguous()), call.out, {}
         if shape.decode:
@@ -144,6 +152,8 @@ class TrtllmMlaBackend(_GenBackend):
             query=query,
             kv_cache=call.cache.keys.squeeze(2),
             out=out,
+            lse=lse,
+            return_lse=lse is not None,
             qk_nope_head_dim=spec.head_dim - rope_dim,
             kv_lora_rank=spec.value_dim,
             qk_rope_head_dim=rope_dim,

@@ -24,12 +24,14 @@ def installed(device):
         __version__="0.7.8",
         BatchDecodeWithPagedKVCacheWrapper=planned.BatchDecodeWithPagedKVCacheWrapper,
         BatchPrefillWithPagedKVCacheWrapper=planned.BatchPrefillWithPagedKVCacheWrapper,
+        BatchPrefillWithRaggedKVCacheWrapper=planned.BatchPrefillWithRaggedKVCacheWrapper,
         fast_decode_plan=planned.fast_decode_plan,
         decode=SimpleNamespace(
             trtllm_batch_decode_with_kv_cache=trtllm.trtllm_batch_decode_with_kv_cache
         ),
         prefill=SimpleNamespace(
-            trtllm_batch_context_with_kv_cache=trtllm.trtllm_batch_context_with_kv_cache
+            trtllm_batch_context_with_kv_cache=trtllm.trtllm_batch_context_with_kv_cache,
+            trtllm_ragged_attention_deepseek=trtllm.trtllm_ragged_attention_deepseek,
         ),
         mla=SimpleNamespace(
             trtllm_batch_decode_with_kv_cache_mla=trtllm.trtllm_batch_decode_with_kv_cache_mla,

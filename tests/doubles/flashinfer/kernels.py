@@ -1,11 +1,14 @@
 """The device that the double runs on, and the attention that all its kernels compute."""
 
+import itertools
 import math
 from typing import NamedTuple
 
 import torch
 
 from attnreg import RecordedDriver
+
+RAGGED_HEADS = ((192, 128), (128, 128), (256, 256))
 
 
 class Machine:
@@ -71,22 +74,42 @@ class Scores(NamedTuple):
     soft_cap: float | None = None
     sinks: torch.Tensor | None = None
     causal: bool = True
+    lse: torch.Tensor | None = None
+    """Where the log-sum-exp goes, in base 2."""
 
 
 def attend(query, keys, values, out, starts, lengths, pages, scores, empty=math.nan):
     """Paged attention in NHD. Rows outside every request are NaN, and those with no key `empty`."""
     out.fill_(math.nan)
-    page_size = keys.shape[1]
+    page_size, lse = keys.shape[1], scores.lse
+    if lse is not None:
+        form = (lse.shape, lse.dtype, lse.is_contiguous())
+        require(form == (query.shape[:2], torch.float32, True), "lse is float32 [tokens, heads]")
+        lse.fill_(math.nan if math.isnan(empty) else -math.inf)
     for start, end, length, ids in zip(starts, starts[1:], lengths, pages, strict=False):
         if not length or start == end:
             out[start:end] = empty
             continue
-        require(end - start <= length, "a request has at least as many keys as queries")
+        require(end - start <= length or not scores.causal, "there are as many keys as queries")
         require(length <= len(ids) * page_size, "a request's pages hold its length")
         ids = ids[: -(-length // page_size)]
         require(0 <= ids.min() <= ids.max() < len(keys), "page ids are in the cache")
         key, value = (each[ids].flatten(0, 1)[:length].float() for each in (keys, values))
-        out[start:end] = _request(query[start:end].float(), key, value, scores)
+        out[start:end], total = _request(query[start:end].float(), key, value, scores)
+        if lse is not None:
+            lse[start:end] = total / math.log(2)
+
+
+def attend_ragged(query, keys, values, out, query_starts, key_starts, scores):
+    """Packed sequences are pages of one token, in order."""
+    query_starts, key_starts = (list(map(int, each)) for each in (query_starts, key_starts))
+    require((query_starts[-1], key_starts[-1]) == (len(query), len(keys)), "offsets cover the rows")
+    require((keys.shape[2], values.shape[2]) in RAGGED_HEADS, "the head sizes have a kernel")
+    require(query.dtype == keys.dtype == values.dtype == out.dtype, "there is one dtype")
+    require_aligned(query, keys, values, out)
+    pages = [torch.arange(*ends) for ends in itertools.pairwise(key_starts)]
+    lengths = list(map(len, pages))
+    attend(query, keys[:, None], values[:, None], out, query_starts, lengths, pages, scores)
 
 
 def _request(query, key, value, scores):
@@ -103,4 +126,5 @@ def _request(query, key, value, scores):
     if scores.sinks is not None:
         logits = torch.cat([logits, scores.sinks.view(1, heads, 1).expand(tokens, -1, -1)], -1)
     weights = logits.softmax(-1)[..., :length].unflatten(1, (key.shape[1], -1))
-    return torch.einsum("tkgs,skd->tkgd", weights, value).flatten(1, 2) * scores.out_scale
+    out = torch.einsum("tkgs,skd->tkgd", weights, value).flatten(1, 2) * scores.out_scale
+    return out, logits.logsumexp(-1)

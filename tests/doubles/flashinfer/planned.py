@@ -4,6 +4,8 @@ A plan puts a schedule on the device and returns a layout, which a launch takes 
 A launch fails if the layout that it froze, or the lengths that it reads, are not the schedule's.
 """
 
+import itertools
+
 import numpy as np
 import torch
 
@@ -11,6 +13,7 @@ from attnreg import opaque
 from tests.doubles.flashinfer.kernels import (
     Scores,
     attend,
+    attend_ragged,
     machine,
     require,
     require_aligned,
@@ -36,7 +39,7 @@ def _lengths(page_starts, last_page_lens, page_size):
 
 
 def _split(indices, page_starts):
-    return indices.tensor_split(page_starts[1:].tolist())
+    return [indices[start:end] for start, end in itertools.pairwise(page_starts)]
 
 
 def _fa2_layout(queries, heads, kv_heads, dim, graph, uniform, may_split):
@@ -97,12 +100,16 @@ class _Wrapper:
         machine.planned.append(self._family)
         _store(self._schedule, self._layout, starts, page_starts, lengths)
 
-    def run(self, q, paged_kv_cache, *, k_scale=None, v_scale=None, out=None):
+    def run(
+        self, q, paged_kv_cache, *, k_scale=None, v_scale=None, out=None, lse=None, return_lse=False
+    ):
         keys, values = paged_kv_cache
         require((q.dtype, keys.dtype) == self._dtypes, "the dtypes are the planned ones")
         require(keys.stride() == values.stride(), "keys and values have the same strides")
         scale = (self._scores.scale or q.shape[-1] ** -0.5) * (k_scale or 1)
-        scores = self._scores._replace(scale=scale, out_scale=v_scale or 1)
+        scores = self._scores._replace(
+            scale=scale, out_scale=v_scale or 1, lse=lse if return_lse else None
+        )
         name = f"{self._family} {self.KIND}"
         launch = (name, self._workspace, self._schedule, self._layout, self._buffers[-3:])
         opaque(_run, *launch, q, keys, values, out, scores)
@@ -170,6 +177,43 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
         lengths = lengths if seq_lens is None else opaque(seq_lens.numpy)
         geometry = (num_qo_heads, num_kv_heads, head_dim_qk, page_size)
         self._plan(starts, page_starts, lengths, geometry, may_split=not disable_split_kv)
+
+
+class BatchPrefillWithRaggedKVCacheWrapper(_Wrapper):
+    def __init__(self, float_workspace_buffer, kv_layout="NHD", *, backend="auto"):
+        super().__init__(float_workspace_buffer, kv_layout, False, backend, ())
+
+    def plan(
+        self,
+        qo_indptr,
+        kv_indptr,
+        num_qo_heads,
+        num_kv_heads,
+        head_dim_qk,
+        head_dim_vo=None,
+        *,
+        causal=False,
+        sm_scale=None,
+        q_data_type="float16",
+        disable_split_kv=False,
+    ):
+        require_int32(qo_indptr=qo_indptr, kv_indptr=kv_indptr)
+        self._dtypes = (q_data_type, q_data_type)
+        self._heads = [(num_qo_heads, head_dim_qk), (num_kv_heads, head_dim_vo or head_dim_qk)]
+        self._scores = Scores(sm_scale or head_dim_qk**-0.5, causal=causal)
+        starts, key_starts = opaque(qo_indptr.numpy), opaque(kv_indptr.numpy)
+        lengths = np.diff(key_starts if causal else starts)
+        geometry = (num_qo_heads, num_kv_heads, head_dim_qk, 1)
+        self._plan(starts, key_starts, lengths, geometry, may_split=not disable_split_kv)
+
+    def run(self, q, k, v, *, out=None, lse=None, return_lse=False):
+        require(q.dtype == self._dtypes[0], "the dtypes are the planned ones")
+        require([q.shape[1:], v.shape[1:]] == self._heads, "the heads are the planned ones")
+        machine.launches.append(f"{self._family} ragged")
+        starts, key_starts, _ = opaque(_load, self._schedule, self._layout)
+        scores = self._scores._replace(lse=lse if return_lse else None)
+        opaque(attend_ragged, q, k, v, out, starts, key_starts, scores)
+        return out
 
 
 class BatchDecodeWithPagedKVCacheWrapper(_Wrapper):
@@ -297,6 +341,7 @@ class _MlaModule:
         plan = float_workspace_buffer, int_workspace_buffer, plan_info_vec
         tensors = q_nope, q_pe, ckv_cache, kpe_cache, kv_indices, o, maybe_lse
         scales = sm_scale, ckv_scale, kpe_scale, maybe_ckv_scale_arr
+        require(not return_lse_base_on_e, "the double gives its log-sum-exp in base 2")
         opaque(self._run, *plan, *tensors, mask_mode_code, num_heads, page_size, *scales)
 
     def _run(self, workspace, schedule, layout, q_nope, q_pe, ckv, kpe, indices, out, *options):
@@ -305,11 +350,14 @@ class _MlaModule:
         require((q_nope.dtype, ckv.dtype) == self._dtypes, "the dtypes are the module's")
         require(q_nope.shape[:2] == (starts[-1], heads), "the query has the planned rows")
         require(ckv.dim() == 3 and ckv.shape[1] == page_size, "the cache is [pages, page, width]")
-        require(lse is scales is None and mask_mode == layout[1], "the mask is the planned one")
+        require(scales is None and mask_mode == layout[1], "the mask is the planned one")
         require_aligned(q_nope, q_pe, ckv, kpe, out)
         workspace[: 2**16].fill_(0xFF)
         machine.launches.append(self._name)
         query = torch.cat([q_nope.float() * ckv_scale, q_pe.float() * kpe_scale], -1)
         keys = torch.cat([ckv.view(torch.uint8), kpe.view(torch.uint8)], -1).view(ckv.dtype)
-        pages, scores = _split(indices, page_starts), Scores(sm_scale, ckv_scale, causal=layout[1])
+        pages, scores = (
+            _split(indices, page_starts),
+            Scores(sm_scale, ckv_scale, causal=layout[1], lse=lse),
+        )
         attend(query, keys[:, :, None], ckv[:, :, None], out, starts, lengths, pages, scores, 0)

@@ -7,6 +7,7 @@ from attnreg import opaque
 from tests.doubles.flashinfer.kernels import (
     Scores,
     attend,
+    attend_ragged,
     machine,
     require,
     require_aligned,
@@ -35,6 +36,7 @@ def trtllm_batch_decode_with_kv_cache(
     mask=None,
     max_q_len=None,
     cum_seq_lens_q=None,
+    lse=None,
     multi_ctas_kv_counter_buffer=None,
 ):
     keys, values = _unpack(kv_cache, kv_layout)
@@ -43,7 +45,7 @@ def trtllm_batch_decode_with_kv_cache(
     if q_len_per_req is not None:
         require(len(query) % q_len_per_req == 0, "tokens are a multiple of q_len_per_req")
         max_q_len, cum_seq_lens_q = q_len_per_req, range(0, len(query) + 1, q_len_per_req)
-    scores = Scores(bmm1_scale, bmm2_scale, window_left, sinks=sinks)
+    scores = Scores(bmm1_scale, bmm2_scale, window_left, sinks=sinks, lse=lse)
     batch = (query, keys, values, out, block_tables, seq_lens, cum_seq_lens_q, scores)
     if backend == "xqa":
         opaque(_xqa, batch, workspace_buffer, q_len_per_req, mask)
@@ -74,6 +76,7 @@ def trtllm_batch_context_with_kv_cache(
     kv_layout="HND",
     sinks=None,
     causal=True,
+    lse=None,
     multi_ctas_kv_counter_buffer=None,
     backend="trtllm-gen",
 ):
@@ -83,7 +86,7 @@ def trtllm_batch_context_with_kv_cache(
     require(batch_size == len(seq_lens), "batch_size counts the requests")
     require_int32(cum_seq_lens_q=cum_seq_lens_q, cum_seq_lens_kv=cum_seq_lens_kv)
     opaque(_check_token_starts, cum_seq_lens_kv, seq_lens)
-    scores = Scores(bmm1_scale, bmm2_scale, window_left, sinks=sinks, causal=causal)
+    scores = Scores(bmm1_scale, bmm2_scale, window_left, sinks=sinks, lse=lse, causal=causal)
     batch = (query, keys, values, out, block_tables, seq_lens, cum_seq_lens_q, scores)
     limits = (max_q_len, max_kv_len)
     opaque(_gen, "context", batch, limits, workspace_buffer, multi_ctas_kv_counter_buffer)
@@ -107,6 +110,8 @@ def trtllm_batch_decode_with_kv_cache_mla(
     backend="auto",
     cum_seq_lens_q=None,
     max_q_len=None,
+    lse=None,
+    return_lse=False,
     multi_ctas_kv_counter_buffer=None,
 ):
     require(backend == "trtllm-gen", "the backend is named, since auto may pick other kernels")
@@ -125,12 +130,62 @@ def trtllm_batch_decode_with_kv_cache_mla(
         require(query.dim() == 3, "a ragged query is [tokens, H, D]")
         require(max_q_len is not None, "max_q_len is given, or the offsets are read back")
         require_int32(cum_seq_lens_q=cum_seq_lens_q)
-    keys, scores = kv_cache[:, :, None], Scores(bmm1_scale, bmm2_scale)
+    keys, scores = kv_cache[:, :, None], Scores(bmm1_scale, bmm2_scale, lse=lse)
     values = keys[..., :kv_lora_rank]
     batch = (query, keys, values, rows, block_tables, seq_lens, cum_seq_lens_q, scores)
     limits = (max_q_len, max_seq_len)
     opaque(_gen, "mla", batch, limits, workspace_buffer, multi_ctas_kv_counter_buffer)
     return out
+
+
+def trtllm_ragged_attention_deepseek(
+    query,
+    key,
+    value,
+    workspace_buffer,
+    seq_lens,
+    max_q_len,
+    max_kv_len,
+    bmm1_scale,
+    bmm2_scale,
+    o_sf_scale,
+    batch_size,
+    window_left,
+    cum_seq_lens_q,
+    cum_seq_lens_kv,
+    enable_pdl,
+    is_causal,
+    return_lse,
+    *,
+    out=None,
+    lse=None,
+):
+    require(machine.capability in (100, 103, 107), "TRTLLM-gen runs on SM10x")
+    require_int32(seq_lens=seq_lens, cum_seq_lens_q=cum_seq_lens_q, cum_seq_lens_kv=cum_seq_lens_kv)
+    require(query.is_contiguous() and out.is_contiguous(), "the query and out are contiguous")
+    require(batch_size == len(seq_lens) == len(cum_seq_lens_q) - 1, "batch_size counts requests")
+    require(return_lse == (lse is not None), "lse is given, or each launch allocates it")
+    scores = Scores(bmm1_scale, bmm2_scale, window_left, causal=is_causal, lse=lse)
+    lengths = (seq_lens, cum_seq_lens_q, cum_seq_lens_kv, max_q_len, max_kv_len)
+    opaque(_ragged, (query, key, value, out), lengths, scores, workspace_buffer)
+    return out
+
+
+def _ragged(tensors, lengths, scores, workspace):
+    seq_lens, starts, key_starts, max_q_len, max_kv_len = lengths
+    _check_token_starts(key_starts, seq_lens)
+    require(min(starts.diff().min(), seq_lens.min()) > 0, "no sequence is empty")
+    require(starts.diff().max() <= max_q_len and seq_lens.max() <= max_kv_len, "bounds hold")
+    _use_statistics(workspace, scores, tensors[0].shape[1], len(seq_lens), max_q_len)
+    machine.launches.append("trtllm-gen ragged")
+    attend_ragged(*tensors, starts, key_starts, scores)
+
+
+def _use_statistics(workspace, scores, heads, requests, max_q_len):
+    if scores.lse is not None:
+        size = 8 * heads * requests * -(-max_q_len // 256) * 256 + 2**20
+        require(size <= len(workspace), "the softmax's statistics fit the workspace")
+        workspace[:size].fill_(0xFF)
 
 
 def _unpack(kv_cache, layout):
@@ -156,6 +211,7 @@ def _gen(name, batch, limits, workspace, counters):
     needed = 4 * -(-max(len(seq_lens) * query.shape[1], machine.sms) // 8) * 8
     require(counters.nbytes >= needed and counters.data_ptr() % 16 == 0, "the counters fit")
     workspace[: 2**16].fill_(0xFF)
+    _use_statistics(workspace, scores, query.shape[1], len(seq_lens), max_q_len)
     require(not counters.any(), "the counters are zero, and apart from the scratch")
     if max_seq_len <= scores.window_left + 1:
         scores = scores._replace(window_left=-1)
@@ -165,6 +221,7 @@ def _gen(name, batch, limits, workspace, counters):
 def _xqa(batch, workspace, q_len, mask):
     query, keys, *_, seq_lens, _, scores = batch
     require(machine.capability // 10 in (9, 12), "XQA runs on SM90 and SM12x")
+    require(scores.lse is None, "XQA gives no log-sum-exp")
     require(q_len is not None, "XQA has no ragged queries")
     require(query.is_contiguous(), "XQA's query is contiguous")
     require(not any(each % keys.shape[3] for each in keys.stride()[:3]), "strides are whole heads")
