@@ -24,13 +24,15 @@ else:
         return getattr(importlib.import_module("attnreg.hf._engine"), name)
 
 
-def layer_specs(source: Any) -> list[Layer]:
+def layer_specs(source: Any, *, spans: bool = False) -> list[Layer]:
     """The layers that a model's config declares, ready for `attnreg.resolve`.
 
     Args:
         source: A hub id, a folder, a JSON file, a dict or a transformers config.
+        spans: Whether batches will have `spans`, as prompts with images do. The layers in which
+            the model lets such tokens see each other then need a backend that supports that.
     """
-    return list(read_config(source).layers)
+    return list(read_config(source, spans=spans).layers)
 
 
 __all__ = ["Engine", "Generation", "generate", "layer_specs"]

@@ -314,7 +314,8 @@ def _are_last_tokens(rows: IntArray | None, batch: Batch, tokens: int, requests:
 @contextlib.contextmanager
 def _restoring(cache: Cache, pages: int) -> Iterator[None]:
     """Put back what the first pages and the first slot held."""
-    used = [each[:pages] for kv in cache.kv.values() for each in (kv.keys, kv.values)]
+    paged = (each for kv in cache.kv.values() for each in (kv.keys, kv.values, kv.index_keys))
+    used = [each[:pages] for each in paged if each is not None]
     used += [each[:1] for state in cache.state.values() for each in state]
     saved = [each.clone() for each in used]
     try:

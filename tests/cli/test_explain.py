@@ -159,6 +159,6 @@ def test_gpt_oss_never_gets_a_backend_without_sinks(plan, device):
 def test_published_configs(explain, plan, device):
     for path in PUBLISHED.iterdir():
         status, out, _ = explain(path, f"--device {device}")
-        assert (status, "index_topk" in out) == ((2, True) if "V3.2" in path.name else (0, False))
+        assert (status, "the top 2048 tokens" in out) == (0, "V3.2" in path.name)
     grok = plan(PUBLISHED / "grok-2.json", f"--device {device}")
     assert (grok["mode"], grok["groups"][0]["backend"]) == ("FULL_AND_PIECEWISE", "triton")

@@ -55,7 +55,7 @@ def test_published_details():
     gemma = read_published("gemma-3-27b-it")
     assert (gemma.layers[0].scale, gemma.dtype, gemma.max_seq_len) == (168**-0.5, "bfloat16", 2**17)
     assert read_published("DeepSeek-V3").layers[0].scale == pytest.approx(0.135234, rel=1e-5)
-    assert "index_topk" in read_published("DeepSeek-V3.2").layers[0].needs[0]
+    assert read_published("DeepSeek-V3.2").layers[0].indexer.top_k == 2048
 
 
 def test_every_causal_family_reads_the_same_from_json_as_loaded():
@@ -142,17 +142,13 @@ def test_specs_are_what_the_model_does(model_type):
 @pytest.mark.parametrize(
     ("config", "key"),
     [
-        ({"model_type": "bloom"}, "ALiBi (model_type"),
-        ({"model_type": "mpt"}, "attn_config.alibi"),
-        ({"model_type": "falcon", "alibi": True}, "ALiBi (alibi"),
-        ({**UNKNOWN, "model_type": "baichuan"}, "ALiBi"),
         ({"model_type": "bert"}, "is_decoder"),
         ({"model_type": "bart"}, "is_encoder_decoder"),
         ({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}, "cross attention"),
         ({"model_type": "mllama"}, "cross_attention_layers"),
         ({"model_type": "llama", "is_causal": False}, "is_causal"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional"),
-        ({"model_type": "mimo_v2_flash"}, "v_head_dim"),
+        ({"model_type": "glm5_next_text"}, "index_topk"),
         ({"model_type": "deepseek_v3", "index_topk": 64}, "index_topk"),
         ({"model_type": "deepseek_v3", "sliding_window": 64}, "kv_lora_rank"),
         ({"model_type": "deepseek_v4"}, "'compressed_sparse_attention' (layer_types)"),
@@ -164,6 +160,21 @@ def test_specs_are_what_the_model_does(model_type):
 )
 def test_what_no_field_can_say_is_named_with_its_key(config, key):
     assert any(key in need for spec in specs_of(config) for need in spec.needs)
+
+
+@pytest.mark.parametrize(
+    ("config", "feature"),
+    [
+        ({"model_type": "bloom"}, "alibi"),
+        ({"model_type": "mpt"}, "alibi"),
+        ({"model_type": "falcon", "alibi": True}, "alibi"),
+        ({**UNKNOWN, "model_type": "baichuan"}, "alibi"),
+        ({"model_type": "mimo_v2_flash"}, "value_width"),
+        ({"model_type": "deepseek_v32"}, "indexer"),
+    ],
+)
+def test_what_a_field_says_is_a_feature(config, feature):
+    assert all(feature in spec.features and not spec.needs for spec in specs_of(config))
 
 
 @pytest.mark.parametrize(
@@ -233,7 +244,7 @@ def test_an_unknown_wrapper_leads_to_its_language_model(section):
 
 def test_notes_say_what_the_layers_cannot():
     assert read_config({"model_type": "llama"}).notes == ()
-    assert "num_kv_shared_layers=15" in read_config({"model_type": "gemma3n_text"}).notes[0]
+    assert read_config({"model_type": "gemma3n_text"}).layers[-1].kv_source == 19
     no_class, no_shape = read_config({**UNKNOWN, "full_attention_interval": 2}).notes
     assert "no class" in no_class
     assert "shape of its state" in no_shape

@@ -121,7 +121,7 @@ def test_plain_rope_runs_past_the_declared_length():
 @pytest.mark.parametrize(
     ("family", "changes", "cause"),
     [
-        ("bloom", {}, "ALiBi"),
+        ("cpmant", {}, "a relative position bias"),
         ("llama", {"is_causal": False}, "bidirectional"),
         ("xglm", {"ffn_dim": 48}, "0 calls to transformers' attention interface"),
         ("rwkv", {}, "declares a state in layers"),

@@ -15,7 +15,8 @@ import attnreg
 from attnreg._errors import AttnregWarning, ModelError, describe
 from attnreg._resolver.plan import Plan
 from attnreg._specs.layers import AttentionSpec, StateSpec
-from attnreg.hf._adapter import attention
+from attnreg.hf._adapter import attention, indexers
+from attnreg.hf._adapter.alibi import use_attention_interface
 from attnreg.hf._adapter.baseline import run_baseline
 from attnreg.hf._adapter.experts import choose_experts
 from attnreg.hf._adapter.host_reads import find_host_readers, reads_host
@@ -26,7 +27,7 @@ from attnreg.hf._adapter.positions import freeze_positions
 from attnreg.hf._adapter.probe import TOLERANCE, run_probe
 from attnreg.hf._adapter.recurrences import NamedMixer, name_mixer
 from attnreg.hf._adapter.scans import UnknownRecurrence
-from attnreg.hf._adapter.specs import attention_spec, combine, declared_specs
+from attnreg.hf._adapter.specs import attention_spec, combine, declared_specs, with_kv_sources
 from attnreg.hf._adapter.wrappers import check_wrapper, unwrap
 from attnreg.hf._configs import read_config
 
@@ -68,8 +69,8 @@ class AdaptedModel:
                 avoid_gpu_kernels(self._model)
 
         with self._refusing("on a sample prompt, under transformers' own eager attention"):
-            spread = torch.arange(1, SAMPLE_TOKENS + 1) * self.vocab_size // (SAMPLE_TOKENS + 2)
-            self.sample, self._ids = spread.tolist(), spread.to(self.device)
+            self._ids = self._spread(SAMPLE_TOKENS)
+            self.sample = self._ids.tolist()
             self._baseline = run_baseline(self._model, self._ids)
             self.sample_logits = self._baseline.logits
             if wrapper is not self._model:
@@ -187,7 +188,10 @@ class AdaptedModel:
 
     def _bind(self, declared: dict[int, AttentionSpec]) -> dict[int, AttentionSpec]:
         """Send attention and state to attnreg. Returns the attention layers' specs."""
-        probe = run_probe(self._model, self._baseline.body, self._baseline.mixers, self._ids)
+        body = self._baseline.body
+        projections = self._find_projections() if any(s.indexer for s in declared.values()) else {}
+        use_attention_interface(self._model, body)
+        probe = run_probe(self._model, body, self._baseline.mixers, self._ids)
         callers = {call.module for call in probe.calls}
         if not len(probe.calls) == len(callers) == len(declared):
             raise ModelError(
@@ -198,11 +202,22 @@ class AdaptedModel:
         for layer, call in zip(declared, probe.calls, strict=True):
             specs[layer] = attention_spec(self._names[call.module], call, declared[layer])
             attention.bind(call.module, layer, specs[layer])
+            if specs[layer].indexer:
+                indexers.bind(call.module, layer, projections)
         probe.check_tokens_stay_apart(self._names)
         for module, mixer in self._baseline.mixers.items():
             module.forward = self._named.get(module) or RecurrentCall(mixer.layer)
         self._model.config._attn_implementation = attention.IMPLEMENTATION
-        return specs
+        return with_kv_sources(specs, probe.calls)
+
+    def _find_projections(self) -> dict[Any, indexers.Projection]:
+        body = self._baseline.body
+        layers = [each for each in body.modules() if getattr(each, "indexer", None) is not None]
+        return indexers.find_projections(body, layers, self._spread(indexers.TRIAL_TOKENS))
+
+    def _spread(self, count: int) -> torch.Tensor:
+        """Token ids from all over the vocabulary."""
+        return (torch.arange(1, count + 1) * self.vocab_size // (count + 2)).to(self.device)
 
     def _rehearse(self) -> None:
         with attnreg.without_cache():

@@ -10,8 +10,9 @@ from attnreg._errors import ModelError
 from attnreg._specs.layers import AttentionSpec, Layer, Spec, StateSpec, group_layers
 from attnreg.hf._adapter.masks import Reach, marked_source
 from attnreg.hf._adapter.probe import ProbedCall
+from attnreg.hf._configs.sharing import can_read
 
-_HONOURED = {"scaling", "softcap", "s_aux", "is_causal"}
+_HONOURED = {"scaling", "softcap", "s_aux", "slopes", "is_causal"}
 # These repeat what the mask says, or have no bearing on the result in evaluation mode.
 _IGNORED = {"sliding_window", "dropout", "position_ids", "cache_position", "return_dict"}
 
@@ -37,15 +38,18 @@ def combine(count: int, *families: Mapping[int, Spec]) -> list[Layer]:
 def attention_spec(name: str, call: ProbedCall, declared: AttentionSpec) -> AttentionSpec:
     """The spec that reproduces a call."""
     options = {k: v for k, v in call.options.items() if v is not None and v is not False}
-    if unknown := options.keys() - _HONOURED - _IGNORED:
+    honoured = _HONOURED | ({"indices"} if declared.indexer else set())
+    if unknown := options.keys() - honoured - _IGNORED:
         raise ModelError(f"{name} passes {', '.join(sorted(unknown))} to attention")
-    reach, declared_reach = _reach(name, call), Reach(declared.window, declared.chunked)
-    if reach != declared_reach:
+    declared_reach = Reach(declared.window, declared.chunked)
+    if declared.indexer:
+        _check_sparse(name, call, declared)
+    elif (reach := _reach(name, call)) != declared_reach:
         raise ModelError(f"{name} is masked with {reach}, and the config declares {declared_reach}")
     _, heads, tokens, head_dim = call.query.shape
     if declared.latent:
         _check_latent(name, call.module)
-    elif call.key.shape != call.value.shape or call.key.shape[2:] != (tokens, head_dim):
+    elif call.key.shape[:3] != call.value.shape[:3] or call.key.shape[2:] != (tokens, head_dim):
         shapes = ", ".join(str(tuple(each.shape)) for each in (call.query, call.key, call.value))
         raise ModelError(f"{name} has queries, keys and values of unlike sizes: {shapes}")
     scale = float(options.get("scaling", head_dim**-0.5))
@@ -58,7 +62,24 @@ def attention_spec(name: str, call: ProbedCall, declared: AttentionSpec) -> Atte
         soft_cap=options.get("softcap"),
         sinks="s_aux" in options,
         temperature_len=None,
+        v_head_dim=call.value.shape[3],
+        alibi="slopes" in options,
+        kv_source=None,
     )
+
+
+def with_kv_sources(
+    specs: Mapping[int, AttentionSpec], calls: Sequence[ProbedCall]
+) -> dict[int, AttentionSpec]:
+    """Mark each layer that was handed the very keys and values of an earlier one."""
+    writers: dict[object, int] = {}
+    marked = dict(specs)
+    for (layer, spec), call in zip(specs.items(), calls, strict=True):
+        memory = tuple((t.data_ptr(), t.shape, t.stride()) for t in (call.key, call.value))
+        source = writers.setdefault(memory, layer)
+        if source != layer and can_read(spec, specs[source]):
+            marked[layer] = replace(spec, kv_source=source)
+    return marked
 
 
 def _reach(name: str, call: ProbedCall) -> Reach:
@@ -73,6 +94,13 @@ def _reach(name: str, call: ProbedCall) -> Reach:
     if reach is None:
         raise ModelError(f"{name} is not causal: its mask is neither full, sliding nor chunked")
     return reach
+
+
+def _check_sparse(name: str, call: ProbedCall, declared: AttentionSpec) -> None:
+    """Its indices stand for its mask."""
+    has_own = getattr(call.module, "indexer", None) is not None
+    if call.options.get("indices") is None or has_own != bool(declared.index_dim):
+        raise ModelError(f"{name} does not attend by the indexer that the config declares")
 
 
 def _check_latent(name: str, module: nn.Module) -> None:

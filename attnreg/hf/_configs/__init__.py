@@ -46,7 +46,7 @@ class ModelConfig:
     unread: tuple[str, ...] = ()
 
 
-def read_config(source: object, *, probed: bool = False) -> ModelConfig:
+def read_config(source: object, *, probed: bool = False, spans: bool = False) -> ModelConfig:
     """Read the layers of a model's text decoder.
 
     What no backend can serve goes into a spec's `needs`, with its config key.
@@ -55,6 +55,7 @@ def read_config(source: object, *, probed: bool = False) -> ModelConfig:
         source: A hub id, a folder, a JSON file, a dict, or a transformers config.
         probed: Whether the caller holds the layers against what the loaded model does, so that
             keys which attnreg cannot interpret need not stop it.
+        spans: As in `layer_specs`.
 
     Raises:
         ModelError: The config cannot be found, is past a limit, or is not valid.
@@ -65,7 +66,7 @@ def read_config(source: object, *, probed: bool = False) -> ModelConfig:
         config = load_file(path) if path else source
         keys = keys_of(config, probed=probed)
         dtype, max_seq_len = _dtype(keys.at(0)), _max_seq_len(keys.at(0))
-        layers, unread = read_layers(keys, probed=probed)
+        layers, unread = read_layers(keys, probed=probed, spans=spans)
         kv_cache = _kv_cache(config, name, keys)
         return ModelConfig(layers, dtype, max_seq_len, tuple(keys.notes), kv_cache, unread)
     except ConfigError as error:

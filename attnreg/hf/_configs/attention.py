@@ -3,7 +3,7 @@
 import math
 
 from attnreg._errors import ConfigError
-from attnreg._specs.layers import AttentionSpec, Latent
+from attnreg._specs.layers import AttentionSpec, Indexer, Latent
 from attnreg.hf._configs import families
 from attnreg.hf._configs.keys import HEAD_DIM, HEADS, KV_HEADS, WIDTH, Keys
 from attnreg.hf._configs.layout import CHUNK, WINDOW, LayerType
@@ -11,13 +11,20 @@ from attnreg.hf._configs.needs import attention_needs
 
 _SCALE = ("attention_multiplier", "attn_output_multiplier", "attn_config.softmax_scale")
 _SOFT_CAP = ("attn_logit_softcapping", "max_attn_value")
+_TOP_K = ("index_topk", "index_topk_blocks", "indexer_budget")
+_INDEXER = {"num_heads": "index_n_heads", "head_dim": "index_head_dim", "top_k": "index_topk"}
+# Each marks an indexer that scores groups of tokens, or keeps some tokens whatever their scores.
+_OTHER_INDEXERS = (
+    *("index_kpool", "index_pool_size", "index_compression", "index_block_size"),
+    *("index_num_local_tokens", "index_num_sink_tokens", "index_local_tokens", "index_init_tokens"),
+)
 
 
 def attention_spec(keys: Keys, kind: LayerType) -> AttentionSpec:
     sliding = kind.attention == "sliding"
     heads, kv_heads, head_dim = _shape(keys, sliding)
     window = {"sliding": WINDOW, "chunked": (CHUNK,)}.get(str(kind.attention))
-    needs = [*kind.needs, *attention_needs(keys, kind)]
+    needs = [*kind.needs, *attention_needs(keys)]
     latent = None
     if rank := keys.optional_count("kv_lora_rank"):
         rope_dim = keys.optional_count("qk_rope_head_dim") or 0
@@ -27,8 +34,10 @@ def attention_spec(keys: Keys, kind: LayerType) -> AttentionSpec:
             needs.append(f"latent attention {form} ({keys.quote('kv_lora_rank')})")
         else:
             latent = Latent(rank, rope_dim)
-    elif keys.optional_count("v_head_dim") not in (None, head_dim):
-        needs.append(f"values of another width than keys ({keys.quote('v_head_dim')})")
+    indexer = _indexer(keys) if latent and kind.attention == "indexed" else None
+    if kind.attention == "indexed" and not indexer:
+        where = keys.quote(*_TOP_K) if keys.find(*_TOP_K) else "layer_types"
+        needs.insert(0, f"a sparse-attention indexer unlike DeepSeek-V3.2's ({where})")
     return AttentionSpec(
         num_heads=heads,
         num_kv_heads=kv_heads,
@@ -40,8 +49,43 @@ def attention_spec(keys: Keys, kind: LayerType) -> AttentionSpec:
         sinks=_has_sinks(keys, sliding),
         temperature_len=keys.optional_count("attn_temperature_len"),
         latent=latent,
+        v_head_dim=keys.optional_count(*("swa_v_head_dim",) * sliding, "v_head_dim"),
+        alibi=_has_alibi(keys),
+        indexer=indexer,
         needs=tuple(needs),
     )
+
+
+def _indexer(keys: Keys) -> Indexer | None:
+    if not all(map(keys.get, _INDEXER.values())) or any(map(keys.get, _OTHER_INDEXERS)):
+        return None
+    counts = {field: keys.count(name) for field, name in _INDEXER.items()}
+    return Indexer(**counts, shared=_shares_indices(keys))
+
+
+def _shares_indices(keys: Keys) -> bool:
+    if keys.find("indexer_types"):
+        return bool(keys.entry("indexer_types") == "shared")
+    if isinstance(pattern := keys.get("index_topk_pattern"), str):
+        return pattern[keys.layer : keys.layer + 1] == "S"
+    first = keys.get("index_skip_topk_offset")
+    since = max(keys.layer + 1 - (first if isinstance(first, int) else 2), 0)
+    return since % (keys.optional_count("index_topk_freq") or 1) != 0
+
+
+def _has_alibi(keys: Keys) -> bool:
+    if keys.family in families.ALIBI_UNLESS_POSITIONED and not keys.get("max_position_embeddings"):
+        return True
+    switches = [keys.get(name) for name in ("alibi", "use_alibi", "attn_config.alibi")]
+    is_named = keys.get("position_embedding_type") == "alibi"
+    return any(switches) or is_named or keys.family in families.ALIBI
+
+
+def has_spans(keys: Keys, spec: AttentionSpec) -> bool:
+    """Whether the layer would let the tokens of an image see each other."""
+    if keys.family in families.SPANS_WHEN_SLIDING:
+        return keys.get("use_bidirectional_attention") == "vision" and spec.kind == "sliding"
+    return keys.family not in families.NO_SPANS
 
 
 def _shape(keys: Keys, sliding: bool) -> tuple[int, int, int]:

@@ -18,6 +18,10 @@ SINKS_WHEN_SLIDING = ("mimo_v2_flash",)
 DOUBLE_KV_HEADS_WHEN_SLIDING = ("mimo_v2_flash",)
 # They apply `sliding_window` to the layers that they list as plain attention.
 ALWAYS_SLIDING = ("minimax", "recurrent_gemma")
+# Where their config says so, image tokens see each other in the layers that slide.
+SPANS_WHEN_SLIDING = ("gemma4", "gemma4_unified")
+NO_SPANS = ("gemma3n", "llama4")  # their image tokens are causal
+ALIBI = ("bloom",)
 ALIBI_UNLESS_POSITIONED = ("baichuan",)
 # Their keys are those of a recurrence that attnreg names, and their code does more.
 OWN_RECURRENCE = ("zamba",)
@@ -31,7 +35,6 @@ SCALES: dict[str, Callable[[int], float]] = {
 }
 
 NEEDS = {
-    "bloom": "ALiBi",
     "cpmant": "a relative position bias",
     "diffllama": "differential attention",
     "prophetnet": "a relative position bias",

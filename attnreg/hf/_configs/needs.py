@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from attnreg.hf._configs import families
 from attnreg.hf._configs.keys import Keys
-from attnreg.hf._configs.layout import LayerType
+from attnreg.hf._configs.sharing import SHARED_KV
 
 # Features, each with the keys that switch it on.
 _SWITCHES = {
-    "ALiBi": ("alibi", "use_alibi", "attn_config.alibi"),
     "a relative position bias": ("relative_attention_num_buckets", "rel_extent"),
     "cross attention": ("is_encoder_decoder", "add_cross_attention", "cross_layer_interval"),
     "a bidirectional prefix": ("prefix_lm", "attn_config.prefix_lm"),
@@ -17,41 +16,22 @@ _SWITCHES = {
     "block-sparse attention": ("sparse_config", "blocksparse_block_size"),
     "layers with parts left out": ("skip",),
 }
-_INDEXER = ("index_topk", "index_topk_blocks", "indexer_budget")
-_SHARED_KV = ("num_kv_shared_layers", "kv_source_layers")
 
 
-def attention_needs(keys: Keys, kind: LayerType) -> Iterator[str]:
+def attention_needs(keys: Keys) -> Iterator[str]:
     """Each thing that the layer's attention does and that no field of a spec says."""
-    if kind.attention == "indexed":
-        where = keys.quote(*_INDEXER) if keys.find(*_INDEXER) else "layer_types"
-        yield f"a sparse-attention indexer ({where})"
     if keys.family in families.NEEDS:
         yield f"{families.NEEDS[keys.family]} ({keys.quote('model_type')})"
-    if keys.family in families.ALIBI_UNLESS_POSITIONED and not keys.get("max_position_embeddings"):
-        yield f"ALiBi ({keys.quote('model_type')}, with no max_position_embeddings)"
     for feature, names in _SWITCHES.items():
         yield from (f"{feature} ({keys.quote(name)})" for name in names if keys.get(name))
-    if keys.get("position_embedding_type") in ("alibi", "relative_key", "relative_key_query"):
+    if keys.get("position_embedding_type") in ("relative_key", "relative_key_query"):
         yield f"a position bias ({keys.quote('position_embedding_type')})"
     if keys.layer in (keys.indices("cross_attention_layers") or ()):
         yield "cross attention (cross_attention_layers)"
     if key := _bidirectional_key(keys):
         yield f"bidirectional attention ({keys.quote(key)})"
-    yield from _shared_kv(keys)
-
-
-def _shared_kv(keys: Keys) -> Iterator[str]:
-    """Within a model, sharing is served by copies. A drafter may share all with its target."""
-    if not (shared := keys.get(*_SHARED_KV)):
-        return
-    if shared == keys.get("num_hidden_layers"):
-        yield f"another model's keys and values ({keys.quote(*_SHARED_KV)})"
-    else:
-        keys.note(
-            f"some layers reuse another's keys and values ({keys.quote(*_SHARED_KV)}); "
-            "the plan gives each a copy, so it counts more cache than sharing would need"
-        )
+    if (shared := keys.get(*SHARED_KV)) and shared == keys.get("num_hidden_layers"):
+        yield f"another model's keys and values ({keys.quote(*SHARED_KV)})"
 
 
 def _bidirectional_key(keys: Keys) -> str | None:

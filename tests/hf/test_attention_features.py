@@ -1,0 +1,85 @@
+"""Families with an indexer, shared caches, ALiBi or narrow values, against transformers."""
+
+import pytest
+from transformers import CONFIG_MAPPING
+
+import attnreg
+from attnreg import Indexer, ModelError
+from attnreg.hf import generate, layer_specs
+from tests.hf.test_guards import GEMMA_4
+from tests.support.models import FAMILIES, WINDOW, greedy, random_prompts, tiny_config, tiny_model
+
+PROMPTS, NEW = random_prompts(19, 4, 11), 5
+SPARSE = {**FAMILIES["deepseek_v3"], "index_topk": 6, "index_n_heads": 16, "index_head_dim": 24}
+SHARED_INDICES = {**SPARSE, "num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
+GEMMA_3N = {**GEMMA_4, "laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 4}
+MODELS = {
+    "deepseek_v32": SPARSE,
+    "glm_moe_dsa": SHARED_INDICES,
+    "hy_v4": SHARED_INDICES,
+    "axk2": SPARSE,
+    "gemma4_text": GEMMA_4,
+    "gemma3n_text": GEMMA_3N,
+    "mimo_v2_flash": {"v_head_dim": 8, "head_dim": 24, "sliding_window": WINDOW},
+    "bloom": {"num_attention_heads": 2},
+    "mpt": {"hidden_size": 48, "num_attention_heads": 3},
+}
+for _family in ("bloom", "mpt"):
+    MODELS[_family] |= {"num_key_value_heads": None, "head_dim": None}
+MODELS["mimo_v2_flash"] |= {"n_routed_experts": 4, "num_experts_per_tok": 2}
+
+
+def run(model, **options):
+    return generate(model, PROMPTS, max_new_tokens=NEW, max_seqs=2, max_tokens=8, **options)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_greedy_tokens_with_chunked_prompts_and_full_decode_graphs(family):
+    if family not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    model = tiny_model(family, **MODELS[family])
+    result = run(model, strict=True)
+    assert result.token_ids == greedy(model, PROMPTS, NEW)
+    assert result.steps["FULL"]
+    declared = attnreg.resolve(layer_specs(model.config), result.plan.config)
+    assert result.plan.groups == declared.groups
+
+
+def test_an_indexer_with_drafts():
+    model = tiny_model("glm_moe_dsa", **SHARED_INDICES)
+    options = {"speculative_tokens": 2, "mode": "FULL_DECODE_ONLY"}
+    assert run(model, **options).token_ids == greedy(model, PROMPTS, NEW)
+
+
+def test_a_long_prompt_runs_expanded():
+    model, prompts = tiny_model("deepseek_v3"), random_prompts(100, 3)
+    assert generate(model, prompts, max_new_tokens=2).token_ids == greedy(model, prompts, 2)
+
+
+def test_an_indexer_that_scores_otherwise_is_refused():
+    model = tiny_model("deepseek_v32", **SPARSE)
+    model.model.layers[1].self_attn.indexer.softmax_scale *= -1
+    with pytest.raises(ModelError, match="Indexer does not choose tokens as DeepSeek"):
+        run(model)
+
+
+def test_the_config_says_which_layers_share_indices_or_caches():
+    own = Indexer(num_heads=16, head_dim=24, top_k=6)
+    specs = layer_specs(tiny_config("glm_moe_dsa", **SHARED_INDICES))
+    assert [(spec.indexer == own, spec.index_dim) for spec in specs] == [(1, 24), (0, 0), (1, 24)]
+    specs = layer_specs(tiny_config("gemma4_text", **GEMMA_4))
+    assert [spec.kv_source for spec in specs] == [None, None, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "expected"),
+    [
+        ("gemma3_text", {}, [True, True]),
+        ("gemma4_text", {**GEMMA_4, "use_bidirectional_attention": "vision"}, [True, False] * 2),
+        ("gemma4_text", GEMMA_4, [False] * 4),
+    ],
+)
+def test_spans_are_planned_only_when_asked_for(family, changes, expected):
+    config = tiny_config(family, **changes)
+    assert not any(spec.spans for spec in layer_specs(config))
+    assert [spec.spans for spec in layer_specs(config, spans=True)] == expected
