@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from attnreg import AttentionSpec, Latent
+from attnreg import AttentionSpec, Indexer, Latent
 from attnreg.bench._cases import Prefix, Requests, cached_tokens
 
 FP8 = "float8_e4m3fn"
@@ -15,7 +15,10 @@ MLA = AttentionSpec(num_heads=16, num_kv_heads=16, head_dim=192, latent=Latent(5
 
 @dataclass(frozen=True)
 class Shape:
-    """A layer and a batch. `requests` are pairs of new tokens and total length."""
+    """A layer and a batch. `requests` are pairs of new tokens and total length.
+
+    With `parents`, each request's new tokens are that tree.
+    """
 
     requests: Requests
     spec: AttentionSpec = GQA
@@ -23,6 +26,7 @@ class Shape:
     kv_dtype: str = "bfloat16"
     drafts: int = 0
     prefixes: tuple[Prefix, ...] = ()
+    parents: tuple[int, ...] = ()
 
     @property
     def is_decode(self):
@@ -52,6 +56,13 @@ class Shape:
         """Multiplications and additions in one layer, with no window."""
         scores = sum(new * (length - new / 2) for new, length in self.requests)
         return 2 * scores * self.spec.num_heads * (self.spec.key_dim + self.spec.value_dim)
+
+    def mask(self, length):
+        """In a uniform decode, which of a request's tokens each of its new ones sees."""
+        sees = np.eye(1 + self.drafts, dtype=bool)
+        for node, parent in enumerate(self.parents or range(-1, self.drafts)):
+            sees[node] |= sees[parent] if parent >= 0 else False
+        return np.pad(sees, ((0, 0), (length - len(sees), 0)), constant_values=True)
 
     def __str__(self):
         spec, parts = self.spec, []
@@ -87,6 +98,8 @@ _SKEWED = decodes([32_768] + [512] * 63)
 # An engine's batch is in no order, so the four groups and the eight that share nothing are mixed.
 _OWNERS = np.random.default_rng(0).permutation([0, 1, 2, 3] * 16 + [*range(4, 12)]).tolist()
 _DRAFTED = np.random.default_rng(0).permutation([1, 2, 3, 4] * 8).tolist()
+_INDEXER = Indexer(num_heads=64, head_dim=128, top_k=2048)
+_TREE = (-1, 0, 0, 0, 0, 1, 1, 1, 2, 2, 3, 5, 5, 6, 8, 11)
 
 KERNEL = {
     "decode-1x1k": Shape(decodes([1024])),
@@ -116,6 +129,10 @@ KERNEL = {
 }
 SPECULATION = {
     "verify-ragged": Shape(tuple((new, 2044 + new) for new in _DRAFTED), drafts=3),
+    "verify-tree": Shape(((16, 2048),) * 16, drafts=15, parents=_TREE),
+}
+SPARSE = {
+    "sparse-16x32k": Shape(decodes([32_768] * 16), replace(MLA, indexer=_INDEXER)),
 }
 # Most of these need a build of FlashInfer's kernels of their own.
 VARIANT = {

@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from tests.benchmarks import batches, peers
+from tests.benchmarks.forms import workload_for
 from tests.benchmarks.workload import Workload
 
 DEFAULT = "default"
@@ -32,7 +33,9 @@ class Race:
         self._options = self._seed, self._backends, self._without = seed, backends, without
         self._rows = {}
         drawn = {f"random {name}": shape for name, shape in batches.drawn(seed).items()}
-        self.shapes = batches.KERNEL | batches.VARIANT | batches.SPECULATION | drawn
+        self.shapes = (
+            batches.KERNEL | batches.VARIANT | batches.SPECULATION | batches.SPARSE | drawn
+        )
         self._parts = {"auto-worst": AUTO_WORST, "random-worst": [*drawn], "random-mean": [*drawn]}
 
         def singles(names):
@@ -42,6 +45,7 @@ class Race:
             "kernel": singles(batches.KERNEL) | {"auto-worst": lambda: self._worst(AUTO_WORST)},
             "variant": singles(batches.VARIANT),
             "speculation": singles(batches.SPECULATION),
+            "sparse": singles(batches.SPARSE),
             "random": {
                 "random-worst": lambda: self._worst(drawn) | {"seed": seed},
                 "random-mean": lambda: self._mean(drawn) | {"seed": seed},
@@ -83,7 +87,7 @@ class Race:
         """Each contender's time on one batch, and the error of each that has none."""
         gc.collect()
         shape, times, failed = self.shapes[name], {}, {}
-        load, ours = Workload(shape, copies), self._ours(shape)
+        load, ours = workload_for(shape, copies), self._ours(shape)
         # Ours go first, while the new tokens are not yet in the cache.
         for contender, run in (ours | self._writes(shape) | self._peers(shape)).items():
             if only and contender not in only:
@@ -153,7 +157,7 @@ def _variant(peer, shape):
     spec = shape.spec
     if peer == "XQA" or peer == "our write":
         return peer, spec, shape.page_size, shape.kv_dtype, shape.drafts
-    family = peer if spec.latent else peer.split()[0]
+    family = peer if spec.latent or shape.parents else peer.split()[0]
     return family, spec.head_dim, bool(spec.window), shape.kv_dtype
 
 

@@ -13,7 +13,7 @@ import torch
 from attnreg import AttentionCall
 from attnreg.kit._oracle import exact_attention
 from tests.benchmarks.timing import check_close
-from tests.benchmarks.workload import BYTES_A_US
+from tests.benchmarks.workload import BYTES_A_US, Workload
 
 EVERY = slice(None)
 WORKSPACE_BYTES = 2**30
@@ -22,6 +22,10 @@ WORKSPACE_BYTES = 2**30
 def for_shape(shape):
     """By name, those that can do this work."""
     spec, fp8 = shape.spec, shape.kv_dtype != "bfloat16"
+    if spec.indexer:
+        return {"dense flashinfer_mla": dense_mla}
+    if shape.parents:
+        return {"FA2 masked": fa2_masked, "XQA": xqa}
     if spec.latent and shape.is_decode:
         return {"FA3 MLA": fa3_mla}
     if spec.head_dim > 256:
@@ -77,7 +81,7 @@ def _layer(load):
     """What every planner is told of the layer: by position, and by keyword."""
     spec = load.spec
     return (spec.num_heads, spec.num_kv_heads, spec.head_dim, load.page_size), {
-        "q_data_type": load.query.dtype,
+        "q_data_type": load.key.dtype,
         "kv_data_type": load.last_cache.keys.dtype,
         "window_left": (spec.window or 0) - 1,
     }
@@ -144,12 +148,24 @@ def paged(family, for_graphs=False):
     return time
 
 
+def fa2_masked(load):
+    import flashinfer
+
+    # The planner packs the mask on the device, by offsets that it takes from these.
+    indices = [each.to(load.device) for each in (_offsets(load.query_lens), *_paging(load))]
+    mask = np.concatenate([load.shape.mask(length).ravel() for length in load.seq_lens])
+    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(load.device), backend="fa2")
+    sizes, options = _layer(load)
+    wrapper.plan(*indices, *sizes, custom_mask=torch.from_numpy(mask).to(load.device), **options)
+    return _time_paged(load, wrapper.run)
+
+
 def xqa(load):
     from flashinfer import decode
 
     new, mask = 1 + load.shape.drafts, None
     if new > 1:
-        rows = [[(2 << row) - 1, 0] for row in range(new)]
+        rows = [[int(sees @ 2 ** np.arange(new)), 0] for sees in load.shape.mask(new)]
         mask = torch.tensor([rows] * len(load.seq_lens), dtype=torch.uint16).to(load.device)
     attend = functools.partial(
         decode.trtllm_batch_decode_with_kv_cache,
@@ -212,6 +228,12 @@ def fa3_mla(load):
     return _time_paged(
         load, lambda q, kv, out: wrapper.run(query=q, kv_cache=kv[0][:, :, 0], out=out)
     )
+
+
+def dense_mla(load):
+    """Our own backend, on the same batch with no indexer."""
+    dense = replace(load.shape, spec=replace(load.spec, indexer=None))
+    return Workload(dense, load.copies).time_ours("flashinfer_mla")
 
 
 def _uncached(load):

@@ -38,6 +38,8 @@ CASES = {
     "random-worst": ("The worst of 24 random batches", 0.9),
     "random-mean": ("The geometric mean of 24 random batches", 1.0),
     "verify-ragged": ("1 to 4 tokens each, 32 of 2k", 1.0),
+    "verify-tree": ("A tree of 16 tokens each, 16 of 2k", 0.95),
+    "sparse-16x32k": ("Sparse MLA decode with its indexer, 16 of 32k", 1.8),
     "decode-d64-32x4k": ("Decode, heads of 64, 32 of 4k", 0.9),
     "decode-d256-16x2k": ("Decode, heads of 256, 16 of 2k", 0.9),
     "decode-window-64x8k": ("Decode, a window of 1k, 64 of 8k", 0.9),

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from attnreg import AttentionSpec
+from attnreg import AttentionSpec, Indexer, Latent
 from attnreg.bench._cases import Prefix
-from tests.benchmarks import batches, kernels, peers, timing, workload
+from tests.benchmarks import batches, forms, kernels, peers, timing, workload
 from tests.benchmarks.batches import Shape, decodes
 from tests.doubles import flashinfer
 
 SMALL = AttentionSpec(num_heads=4, num_kv_heads=2, head_dim=64)
+LATENT = AttentionSpec(num_heads=2, num_kv_heads=2, head_dim=24, latent=Latent(32, 8))
+TREES = Shape(((4, 40), (4, 9)), SMALL, drafts=3, parents=(-1, 0, 0, 1))
 MIXED = Shape(((20, 50), *decodes([9, 33])), SMALL)
 
 
@@ -67,6 +69,26 @@ def test_a_wrong_peer_is_reported_and_the_others_keep_their_times(row_of, monkey
     row = row_of(MIXED)
     assert "its output is wrong" in row["failed"]["wrong"]
     assert (row["peer"], row["peer_us"]) == ("FA2 + write", row["all_us"]["FA2"] + 3)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(((20, 20), (9, 30)), LATENT),
+        Shape(
+            decodes([40, 33]), replace(LATENT, indexer=Indexer(num_heads=4, head_dim=16, top_k=8))
+        ),
+        TREES,
+    ],
+    ids=["latent", "sparse", "trees"],
+)
+def test_each_form_s_oracle_agrees_with_the_reference(row_of, shape):
+    assert forms.workload_for(shape).time_ours("reference") > 0
+
+
+def test_a_node_sees_the_context_its_ancestors_and_itself():
+    rows = ["".join(str(int(each)) for each in row) for row in TREES.mask(6)]
+    assert rows == ["111000", "111100", "111010", "111101"]
 
 
 def test_requests_share_their_prefix_and_no_other_page():
