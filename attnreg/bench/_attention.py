@@ -1,6 +1,7 @@
 """The workload of an attention layer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,8 +45,15 @@ class AttentionWorkload(Workload):
         self.query = self._random(self._rows, spec.num_heads, spec.key_dim)
         self.key = self._random(self._rows, spec.cache_heads, spec.key_dim)
         self.value = self.key[..., : spec.value_dim]
-        self.value = self.value if spec.latent else self._random(*self.value.shape)
+        self.value = (
+            self.value if spec.latent else self._random(*self.key.shape[:2], spec.value_dim)
+        )
         self._sinks = self._random(spec.num_heads).float()
+        # Slopes of zero take as long as any others, and the oracle need not know of them.
+        self._options: dict[str, Any] = {
+            "sinks": self._sinks if spec.sinks else None,
+            "slopes": torch.zeros_like(self._sinks) if spec.alibi else None,
+        }
 
     def _assign_pages(self, width: int) -> int:
         """Fill `table` and `pages`, and return the number of distinct pages."""
@@ -60,10 +68,15 @@ class AttentionWorkload(Workload):
         self.table[is_used] = self.pages
         return len(distinct)
 
-    def _run_layer(self, layer: int, tokens: int) -> torch.Tensor:
+    def _run_layer(self, layer: int, tokens: int, **options: torch.Tensor) -> torch.Tensor:
         query, key, value = (each[:tokens] for each in (self.query, self.key, self.value))
-        sinks = self._sinks if self.spec.sinks else None
-        return attention(query, key, value, layer=layer, sinks=sinks)
+        given: dict[str, Any] = self._options | options
+        out: torch.Tensor = attention(query, key, value, layer=layer, **given)
+        return out
+
+    def _exact(self, rows: Sequence[int], keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """The output of these rows, which are the last tokens of these keys."""
+        return exact_attention(self.spec, self.query[list(rows)], keys, values, self._sinks)
 
     def _expect(self) -> tuple[list[int], torch.Tensor]:
         ends, rows, outputs = np.cumsum(self.query_lens), list[int](), []
@@ -74,7 +87,7 @@ class AttentionWorkload(Workload):
             for later in {0, max(0, new - _CHECKED_TOKENS)}:
                 own = range(end - later - min(new, _CHECKED_TOKENS), end - later)
                 seen = keys[: length - later], values[: length - later]
-                outputs.append(exact_attention(self.spec, self.query[own], *seen, self._sinks))
+                outputs.append(self._exact(own, *seen))
                 rows += own
         return rows, torch.cat(outputs)
 

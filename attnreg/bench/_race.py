@@ -23,6 +23,7 @@ from attnreg.bench._cases import (
     prefixes_of,
     typical_steps,
 )
+from attnreg.bench._latent import LatentWorkload, SparseWorkload
 from attnreg.bench._recurrence import RecurrenceWorkload
 from attnreg.bench._workload import Workload
 
@@ -133,6 +134,8 @@ class _Race:
             return str(error)
         if isinstance(spec, StateSpec) and not spec.recurrence:
             return "it would run the model's own mixer, which is not at hand"
+        if isinstance(spec, AttentionSpec) and spec.indexer and spec.indexer.shared:
+            return "its layers attend to what another group's indexer chose"
         return None
 
     def _plan(self, backend: str, copies: int) -> Plan:
@@ -154,6 +157,11 @@ class _Race:
         return max(1, min(wanted, _MOST_COPIES, total // 8 // size))
 
     def _workload(self, plan: Plan, requests: Requests, prefixes: Sequence[Prefix]) -> Workload:
-        if isinstance(self._group.spec, StateSpec):
+        spec = self._group.spec
+        if isinstance(spec, StateSpec):
             return RecurrenceWorkload(plan, requests)
+        if spec.indexer:
+            return SparseWorkload(plan, requests, prefixes)
+        if spec.latent and not is_decode(requests, self._config):
+            return LatentWorkload(plan, requests, prefixes)
         return AttentionWorkload(plan, requests, prefixes)

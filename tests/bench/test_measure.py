@@ -10,6 +10,7 @@ from attnreg import AttentionSpec, Config, GraphSupport, Latent, Refusal, StateS
 from attnreg.bench import measure
 from attnreg.bench._cases import is_decode, prefixes_of, typical_steps
 from attnreg_backends.reference import ReferenceBackend
+from tests.runtime.test_features import MODELS
 from tests.support.plugins import make_plugin, registry_of
 from tests.support.toy import FULL, SLIDING, STATE
 
@@ -42,6 +43,23 @@ def test_each_kind_of_step_goes_to_the_backend_that_was_faster_at_it():
     assert attnreg.Measurements.from_json(measured.to_json()) == measured
     (group,) = attnreg.resolve([FULL], CONFIG, registry=registry, measurements=measured).groups
     assert [offer.backend for offer in group.choice.offers] == ["b", "a"]
+
+
+@pytest.mark.parametrize("layers", MODELS.values(), ids=MODELS)
+def test_layers_with_each_feature_are_timed(layers):
+    measured = measure(layers, CONFIG, backends=["reference"])
+    assert not any(each.failed for each in measured.untimed)
+    assert {each.case for each in measured.results} >= {"decode-one", "mixed"}
+
+
+def test_an_indexer_that_chooses_poorly_gets_no_time():
+    class Worst(ReferenceBackend):
+        def select_tokens(self, metadata, step, call):
+            super().select_tokens(metadata, step, replace(call, weights=-call.weights))
+
+    plugin = make_plugin("worst", Support(), build=Worst, kinds=["mla"], features=["indexer"])
+    with pytest.raises(attnreg.PlanError, match="did not choose the best"):
+        measure(MODELS["indexer"][:1], CONFIG, registry=attnreg.Registry([plugin]))
 
 
 def test_requests_share_pages_in_one_case():
