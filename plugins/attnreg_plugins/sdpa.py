@@ -26,7 +26,7 @@ def attnreg_backend() -> BackendInfo:
         summary="torch's own cuDNN and FlashAttention kernels, for prefills",
         contract=2,
         kinds=("full", "sliding", "chunked"),
-        features=("sinks", "fp8_kv", "tensor_scales"),
+        features=("sinks", "fp8_kv", "tensor_scales", "lse", "shared_kv"),
         platforms=("cuda",),
     )
 

@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,7 @@ from attnreg_backends.sdpa import sizes
 from attnreg_backends.sdpa.schedule import schedule
 from tests.backends.triton_cases import heads
 from tests.doubles import sdpa
+from tests.support import features
 from tests.support.toy import Engine, plan_for
 
 SPECS = {
@@ -53,6 +55,13 @@ def test_random_steps_are_right_and_plan_nothing(operators, spec, page_size):
         counts.insert(chance.randrange(len(names)), chance.choice([1, 16, 19, 30]))
         engine.step(dict(zip(names, counts, strict=True)), table=chance.choice(["lists", "rows"]))
     assert operators.plans == planned
+
+
+def test_shared_caches_and_the_log_sum_exp(operators):
+    layers = [SPECS["sinks"], replace(SPECS["sinks"], kv_source=0), SPECS["gqa"]]
+    options = {"device": "h100", "dtype": "float16", "backend": "sdpa", "max_tokens": 32}
+    engine = features.Engine(layers, runner={"driver": RecordedDriver()}, lse=True, **options)
+    engine.serve({"a": 3, "b": 1, "c": 2, "d": 16}, {"a": 1, "d": 19, "b": 1}, {"d": 24})
 
 
 def test_each_kind_of_request_goes_to_its_kernel(operators):

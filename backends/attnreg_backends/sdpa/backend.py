@@ -1,5 +1,6 @@
 """The `sdpa` backend's hooks: gathering keys, running the calls and merging their results."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Sequence
@@ -8,7 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnreg import AttentionBackend, AttentionCall, BackendContext, KVCache, Step, warn_if_untested
+from attnreg import (
+    AttentionBackend,
+    AttentionCall,
+    AttentionExtras,
+    BackendContext,
+    KVCache,
+    Step,
+    warn_if_untested,
+)
 from attnreg_backends.sdpa import kernels
 from attnreg_backends.sdpa.kernels import Packing, Result
 from attnreg_backends.sdpa.schedule import Call, Task, schedule
@@ -117,17 +126,25 @@ class SdpaBackend(AttentionBackend[Work]):
         else:
             super().write(metadata, step, call)
 
-    def attend(self, metadata: Work, step: Step, call: AttentionCall) -> None:
+    def forward_extended(
+        self, metadata: Work, step: Step, call: AttentionCall, extras: AttentionExtras
+    ) -> None:
+        if extras.writes:
+            self.write(metadata, step, call)
+        self.attend(metadata, step, call, extras.lse)
+
+    def attend(
+        self, metadata: Work, step: Step, call: AttentionCall, lse: Tensor | None = None
+    ) -> None:
         for task in metadata.tasks:
             query = _query_of(task, call.query)
             results = (self._run(each, query, task.tokens, call.cache) for each in task.calls)
-            total = next(results)
-            for result in results:
-                total = kernels.merge(total, result)
-            out = total.out
+            total = functools.reduce(kernels.merge, results)
             if call.sinks is not None:
-                out = out.mul_((total.lse - call.sinks[:, None]).sigmoid_().T[..., None])
-            call.out[task.rows] = out if isinstance(task.rows, slice) else out.to(call.out.dtype)
+                total = kernels.with_sinks(total, call.sinks)
+            call.out[task.rows] = total.out
+            if lse is not None:
+                lse[task.rows] = total.lse.T
 
     def _run(self, bound: BoundCall, query: Tensor, count: int, cache: KVCache) -> Result:
         self._gather(bound, cache)

@@ -67,6 +67,12 @@ def merge(total: Result, other: Result) -> Result:
     return Result(out.addcmul_(other.out, added), lse)
 
 
+def with_sinks(total: Result, sinks: Tensor) -> Result:
+    """Likewise with one more key for each head, whose value is zero."""
+    lse = torch.logaddexp(total.lse, sinks[:, None])
+    return Result(total.out.mul_((total.lse - lse).exp_().T[..., None]), lse)
+
+
 def _batch_of_one(rows: Tensor) -> Tensor:
     """`[1, heads, tokens, dim]`. Plans are kept by stride, even that of a dimension of size 1."""
     tokens, heads, dim = rows.shape
