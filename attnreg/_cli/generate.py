@@ -35,6 +35,10 @@ def generate(
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Load no weights, only the model's shape.")
     ] = False,
+    draft_model: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="A smaller model of the same tokenizer, to draft with."),
+    ] = None,
     measurements: MeasurementsFile = None,
     as_json: Json = False,
     **options: Any,
@@ -44,6 +48,11 @@ def generate(
         _check_options(max_new_tokens, options)
         measured = read_measurements(measurements)
         loaded, tokenizer = _load(model, random_weights, options)
+        if draft_model is not None:
+            drafter, its_tokenizer = _load(draft_model, random_weights, options)
+            if tokenizer and its_tokenizer and tokenizer.get_vocab() != its_tokenizer.get_vocab():
+                note("warning", f"{draft_model} has other tokens than {model}, so drafts may miss")
+            options["draft_model"] = drafter
         token_ids = [_encode(prompt, loaded, tokenizer, chat) for prompt in prompts]
 
         from attnreg import hf
@@ -55,7 +64,8 @@ def generate(
     plan = result.plan
     if as_json:
         record = {"mode": plan.mode, "token_ids": result.token_ids, "steps": result.steps}
-        show_json({**record, "backends": list(plan.workspaces), "texts": texts})
+        drafts = {"drafted": result.drafted, "accepted": result.accepted}
+        show_json({**record, **drafts, "backends": list(plan.workspaces), "texts": texts})
         return
     joint = "\n" if chat or tokenizer is None else ""
     for prompt, text in zip(prompts, texts, strict=True):
@@ -64,6 +74,8 @@ def generate(
     how = ", chosen by measurement," * any(group.measured for group in plan.groups)
     show(f"{plan.mode} with {', '.join(plan.workspaces)}{how} on {plan.config.device.name}")
     show(f"steps: {steps}")
+    if plan.config.speculative_tokens:
+        show(f"drafts: {result.accepted} of {result.drafted} accepted")
 
 
 def _check_options(max_new_tokens: int, options: dict[str, Any]) -> None:

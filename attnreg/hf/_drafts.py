@@ -8,10 +8,9 @@ LONGEST_NGRAM = 3
 
 
 def draft(tokens: IntArray, count: int) -> IntArray:
-    """What followed the latest, longest earlier match of the last tokens.
+    """Up to `count` tokens that followed the longest earlier match of the last tokens.
 
-    There are always `count`, so that every request fits the same decode graph: a short draft is
-    repeated, and with no match the last token is.
+    Of several matches, it takes the latest that has `count` after it, or else the earliest.
     """
     ends = np.flatnonzero(tokens[:-1] == tokens[-1])
     for back in range(1, min(LONGEST_NGRAM, len(tokens))):
@@ -19,5 +18,7 @@ def draft(tokens: IntArray, count: int) -> IntArray:
         if not longer.size:
             break
         ends = longer
-    start = ends[-1] + 1 if ends.size else len(tokens) - 1
-    return np.resize(tokens[start : start + count], count)
+    if not ends.size:
+        return tokens[:0]
+    start = 1 + ends[ends + count < len(tokens)].max(initial=ends[0])
+    return tokens[start : start + count]

@@ -20,15 +20,16 @@ from attnreg._resolver.measurements import Measurements
 from attnreg._resolver.plan import Plan
 from attnreg._resolver.resolve import resolve
 from attnreg._runner.runner import Runner
+from attnreg._specs.config import Config
 from attnreg._specs.validate import check_count
 from attnreg.hf._adapter.model import AdaptedModel
 from attnreg.hf._adapter.modules import row_error
 from attnreg.hf._changes import ModelWatch
 from attnreg.hf._job import Job, check_ids
-from attnreg.hf._runner import ModelRunner
+from attnreg.hf._runner import Drafting, ModelRunner
 from attnreg.hf._scheduler import Scheduler, Turn
 from attnreg.hf._settings import warn_of_generation_config, warn_of_model_settings
-from attnreg.hf._sizing import default_pages, make_config
+from attnreg.hf._sizing import default_pages, draft_config, make_config, with_draft_model
 
 Prompts: TypeAlias = Sequence[HostInts]
 P = ParamSpec("P")
@@ -47,11 +48,15 @@ class Generation:
         token_ids: Each prompt's new tokens, with the end token if one came.
         steps: Steps under `"FULL"`, `"PIECEWISE"` and `"NONE"`.
         plan: The plan that they ran under.
+        drafted: The draft tokens that were verified.
+        accepted: Those that were right.
     """
 
     token_ids: list[list[int]]
     steps: dict[str, int]
     plan: Plan
+    drafted: int = 0
+    accepted: int = 0
 
 
 def _guarded(
@@ -82,6 +87,8 @@ class Engine:
             then follow from that one job.
         num_pages: The cache's size. By default it holds the largest batch, within half of the
             device's free memory.
+        draft_model: A smaller model of the same tokenizer, on the same device, whose greedy tokens
+            `generate` takes as drafts. `speculative_tokens` is then 3 unless given.
         registry: By default, the installed plugins.
         driver: By default, one for the model's device.
         measurements: As for `attnreg.resolve`.
@@ -95,18 +102,23 @@ class Engine:
         ModelError: The model cannot be run correctly.
     """
 
+    _drafting: Drafting | None = None
+
     def __init__(
         self,
         model: Any,
         *,
         fit: tuple[Prompts, int] | None = None,
         num_pages: int | None = None,
+        draft_model: Any = None,
         registry: Registry | None = None,
         driver: Driver | None = None,
         measurements: Measurements | None = None,
         **config: Any,
     ) -> None:
-        self._source, self._options, self._driver = model, config, driver
+        self._source, self._draft_source, self._driver = model, draft_model, driver
+        self._options = config if draft_model is None else with_draft_model(config)
+        self._drafter: Engine | None = None
         self._registry, self._measurements = registry_or_installed(registry), measurements
         self._given_pages = None if num_pages is None else check_count("num_pages", num_pages)
         self._lock, self._closed = threading.RLock(), False
@@ -131,7 +143,7 @@ class Engine:
         """
         with self._lock:
             self._check_open()
-            if change := self._watch.search():
+            if change := self._watch.search() or (self._drafter and self._drafter._watch.search()):
                 message = f"{change}, so the engine captures its graphs again"
                 warnings.warn(message, AttnregWarning, stacklevel=2)
                 self.recapture()
@@ -205,8 +217,11 @@ class Engine:
             raise StepError("the last recapture() failed; call it again")
         return self._runner
 
+    def _config_for(self, model: AdaptedModel) -> Config:
+        return make_config(model, self._options, self._job)
+
     def _resolve(self, model: AdaptedModel) -> Plan:
-        config = make_config(model, self._options, self._job)
+        config = self._config_for(model)
         if self._driver is None and config.device.torch_type != model.device.type:
             raise ConfigError(f"device is {config.device.name}, and the model is on {model.device}")
         if model.device.type != "cpu" and config.device.index not in (None, model.device.index):
@@ -228,11 +243,13 @@ class Engine:
                 self.num_pages = default_pages(plan, device, self._job) if given is None else given
                 cache = Cache.allocate(plan, self.num_pages, device=device)
             self._runner = ModelRunner(
-                plan, model, cache, registry=self._registry, driver=self._driver
+                plan, model, cache, self._drafting, registry=self._registry, driver=self._driver
             )
         self.plan, self._model, self._watch = plan, model, ModelWatch(self._source)
         try:
             self._check_against_transformers()
+            if self._draft_source is not None:
+                self._drafter = _DraftEngine(self._draft_source, self)
         except BaseException:
             self._stop()
             raise
@@ -241,29 +258,65 @@ class Engine:
         self._watch.expire("the last recapture() failed")
         if self._runner:
             self._runner.close()
+        if drafter := self._drafter:
+            self._drafter = None
+            drafter.close()
 
     @torch.inference_mode()
     def _run(self, job: Job) -> Generation:
-        model = self._model
-        scheduler = Scheduler(job, self.plan, self.num_pages, model.end_tokens, model.device)
+        model, drafter = self._model, self._drafter
+        limits = (self.plan, self.num_pages, model.end_tokens, model.device)
+        scheduler = Scheduler(job, *limits, has_draft_model=drafter is not None)
         before = dict(self.runner.stats.steps)
         while turn := scheduler.next_turn():
-            if turn.slots.size:
+            if drafter and turn.needs_drafts:
+                drafts, sampled = self._speculate(turn, drafter.runner)
+                scheduler.accept(turn._replace(drafts=drafts), sampled)
+            elif turn.slots.size:
                 scheduler.accept(turn, self._sample(turn))
             else:
+                self._follow(turn.batch, turn.token_ids)
                 self.runner.run(turn.batch, token_ids=turn.token_ids)
-        self.runner.synchronize()  # the device may have found a fault in the last steps
+        for engine in filter(None, (self, drafter)):
+            engine.runner.synchronize()  # the device may have found a fault in the last steps
         steps = {mode: count - before[mode] for mode, count in self.runner.stats.steps.items()}
-        return Generation(scheduler.results, steps, self.plan)
+        return Generation(
+            scheduler.results, steps, self.plan, scheduler.drafted, scheduler.accepted
+        )
 
     def _sample(self, turn: Turn) -> IntArray:
         """Within a turn, tokens are fed back on the device, which so never waits for the host."""
-        batch = turn.batch
-        sampled = [self._greedy(batch, turn.token_ids, turn.rows)]
-        for ahead in range(1, turn.steps):
-            later = replace(batch, computed_lens=np.add(batch.computed_lens, ahead))
-            sampled.append(self._greedy(later, sampled[-1], None))
+        batch, sampled = turn.batch, []
+        token_ids: IntArray | torch.Tensor = turn.token_ids
+        for _ in range(turn.steps):
+            self._follow(batch, token_ids)
+            sampled.append(token_ids := self._greedy(batch, token_ids, turn.rows))
+            batch = replace(batch, computed_lens=np.add(batch.computed_lens, 1))
         return torch.stack(sampled, dim=1).cpu().numpy()
+
+    def _speculate(self, turn: Turn, drafter: Runner) -> tuple[IntArray, IntArray]:
+        """Each step's drafts and sampled tokens. Within a turn, the device does the rejecting."""
+        batch, width, rounds = turn.batch, self.plan.config.query_len, []
+        last = torch.from_numpy(turn.token_ids[:, None]).to(self._model.device, non_blocking=True)
+        for _ in range(turn.steps):
+            first = replace(batch, query_lens=np.ones_like(turn.slots))
+            drafts = drafter.run_loop(first, token_ids=last[:, 0])["token_ids"][:, :-1]
+            token_ids = torch.cat([last, drafts], dim=1)
+            sampled = self._greedy(batch, token_ids.view(-1), None).view(-1, width)
+            rounds.append(torch.stack([token_ids, sampled]))
+            accepted = (sampled[:, :-1] == drafts).cumprod(dim=1).sum(dim=1)
+            last, rejected = sampled.gather(1, accepted[:, None]), width - 1 - accepted
+            rejected = rejected if batch.rejected is None else rejected + batch.rejected
+            batch = replace(
+                batch, computed_lens=np.add(batch.computed_lens, width), rejected=rejected
+            )
+        given, best = torch.stack(rounds, dim=2).cpu().numpy()
+        return given[..., 1:], best
+
+    def _follow(self, batch: Batch, token_ids: IntArray | torch.Tensor) -> None:
+        """The draft model takes in every token that the model does."""
+        if self._drafter:
+            self._drafter.runner.run(batch, token_ids=token_ids)
 
     @_guarded
     def _greedy(
@@ -301,6 +354,20 @@ class Engine:
                 f"differ from those of its own eager attention by {error:.1%}"
             )
         self.runner.stats.reset_steps()
+
+
+class _DraftEngine(Engine):
+    """A draft model, which is adapted, checked and watched as its target is."""
+
+    def __init__(self, model: Any, target: Engine) -> None:
+        self._target = target._model, target.plan
+        self._drafting = Drafting(target.plan.config.speculative_tokens, target._model.vocab_size)
+        super().__init__(
+            model, num_pages=target.num_pages, registry=target._registry, driver=target._driver
+        )
+
+    def _config_for(self, model: AdaptedModel) -> Config:
+        return draft_config(model, *self._target)
 
 
 def _are_last_tokens(rows: IntArray | None, batch: Batch, tokens: int, requests: int) -> bool:

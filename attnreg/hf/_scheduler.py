@@ -14,6 +14,7 @@ from attnreg.hf._job import Job
 
 # Decodes that are queued before their tokens are read. A request that ends wastes the rest.
 RUN_AHEAD = 8
+NO_DRAFT = -1
 
 
 class Turn(NamedTuple):
@@ -22,8 +23,10 @@ class Turn(NamedTuple):
     Attributes:
         rows: The tokens to sample after, or `None` for all.
         slots: The requests that those belong to.
-        drafts: `[slots, k]`: the guesses among their tokens, if there are any.
+        drafts: `[slots, k]`: the guesses among their tokens, and then `NO_DRAFT`.
         steps: How many steps to run, each on the tokens that the last one sampled.
+        needs_drafts: Whether `token_ids` has only each request's first, and the draft model is to
+            add the rest.
     """
 
     batch: Batch
@@ -32,6 +35,7 @@ class Turn(NamedTuple):
     slots: IntArray
     drafts: IntArray | None = None
     steps: int = 1
+    needs_drafts: bool = False
 
 
 class Scheduler:
@@ -42,6 +46,8 @@ class Scheduler:
 
     Attributes:
         results: Each finished request's new tokens.
+        drafted: The drafts that have been verified.
+        accepted: Those that were right.
     """
 
     def __init__(
@@ -51,9 +57,12 @@ class Scheduler:
         num_pages: int,
         end_tokens: Collection[int],
         device: torch.device,
+        has_draft_model: bool = False,
     ) -> None:
         config = self._config = plan.config
         self._job, self._page_size = job, plan.page_size
+        self._has_draft_model, self.drafted, self.accepted = has_draft_model, 0, 0
+        self._fills_drafts = bool(plan.decode_sizes and not plan.ragged_sizes)
         self._end_tokens = np.array(list(end_tokens), np.int64)
         # The CPU has no queue to keep full, so there a wasted step would buy nothing.
         self._run_ahead = 1 if end_tokens and config.device.platform == "cpu" else RUN_AHEAD
@@ -93,33 +102,63 @@ class Scheduler:
         return Turn(batch, token_ids, ends[ready] - 1, slots[ready])
 
     def accept(self, turn: Turn, sampled: IntArray) -> None:
-        """Keep each request's sampled tokens, up to its end or to its first wrong draft."""
-        slots = turn.slots
-        sampled, known = sampled.reshape(len(slots), -1), self._known[slots]
+        """Keep each request's sampled tokens, up to its end. Those after a wrong draft go."""
+        slots, known = turn.slots, self._known[turn.slots]
+        if turn.drafts is None:
+            sampled = sampled.reshape(len(slots), -1)
+            counts = np.full(len(slots), sampled.shape[1])
+        else:
+            sampled, counts = self._verified(
+                turn.drafts.reshape(len(slots), turn.steps, -1), sampled
+            )
         self._tokens[slots[:, None], known[:, None] + np.arange(sampled.shape[1])] = sampled
         is_end = (sampled[..., None] == self._end_tokens).any(axis=2)
-        goes_on = ~is_end[:, :-1]
-        if turn.drafts is not None:
-            goes_on &= sampled[:, :-1] == turn.drafts
-        kept = np.minimum(1 + goes_on.cumprod(axis=1).sum(axis=1), self._limit[slots] - known)
+        up_to_end = 1 + (~is_end[:, :-1]).cumprod(axis=1).sum(axis=1)
+        kept = np.minimum(np.minimum(counts, up_to_end), self._limit[slots] - known)
         known = self._known[slots] = known + kept
         self._computed[slots] = known - 1
         ended = is_end[np.arange(len(slots)), kept - 1] | (known == self._limit[slots])
         for slot in slots[ended].tolist():
             self._finish(slot)
 
+    def _verified(self, drafts: IntArray, sampled: IntArray) -> tuple[IntArray, IntArray]:
+        """For each request, the tokens that stand at the start of a row, and how many they are."""
+        first = np.ones((*drafts.shape[:2], 1), bool)
+        ran = np.concatenate([first, drafts != NO_DRAFT], axis=2)
+        tokens = np.zeros(ran.shape, np.int64)
+        tokens[ran] = sampled.ravel()
+        is_right = np.logical_and.accumulate(tokens[..., :-1] == drafts, axis=2)
+        self.drafted += int(ran[..., 1:].sum())
+        self.accepted += int(is_right.sum())
+        stands = np.concatenate([first, is_right], axis=2).reshape(len(drafts), -1)
+        order = np.argsort(~stands, axis=1, kind="stable")
+        return np.take_along_axis(tokens.reshape(stands.shape), order, 1), stands.sum(axis=1)
+
     def _decode(self, slots: IntArray) -> Turn:
-        computed = self._computed[slots]
-        width = min(self._config.query_len, self._room - int(computed.max()))
-        last, batch = (
-            self._tokens[slots, computed],
-            self._advance(slots, np.full(len(slots), width)),
-        )
-        if width == 1:
-            left = int((self._limit[slots] - self._known[slots]).min())
-            return Turn(batch, last, None, slots, steps=min(self._run_ahead, left))
-        drafts = np.array([draft(self._tokens[s, : self._known[s]], width - 1) for s in slots])
-        return Turn(batch, np.column_stack((last, drafts)).ravel(), None, slots, drafts)
+        computed, width = self._computed[slots], self._config.query_len
+        last, room = self._tokens[slots, computed], self._room - int(computed.max())
+        if width > 1 and not self._has_draft_model:
+            return self._with_ngram_drafts(slots, last, min(width, room) - 1)
+        width = width if room >= width else 1
+        left = int((self._limit[slots] - self._known[slots]).min())
+        steps = min(self._run_ahead, -(-left // width), room // width)
+        batch = self._advance(slots, np.full(len(slots), width))
+        return Turn(batch, last, None, slots, steps=steps, needs_drafts=width > 1)
+
+    def _with_ngram_drafts(self, slots: IntArray, last: IntArray, most: int) -> Turn:
+        """Only where uniform decodes alone have graphs are short drafts filled up, by repeating."""
+        drafts = np.full((len(slots), most), NO_DRAFT)
+        for row, slot in enumerate(slots.tolist()):
+            known = self._known[slot]
+            found = draft(self._tokens[slot, :known], most)
+            if self._fills_drafts:
+                drafts[row] = np.resize(found if len(found) else last[row], most)
+            else:
+                found = found[: self._limit[slot] - known - 1]
+                drafts[row, : len(found)] = found
+        token_ids = np.column_stack((last, drafts))
+        batch = self._advance(slots, (token_ids != NO_DRAFT).sum(axis=1))
+        return Turn(batch, token_ids[token_ids != NO_DRAFT], None, slots, drafts if most else None)
 
     def _advance(self, slots: IntArray, query: IntArray) -> Batch:
         batch = Batch(query, self._computed[slots], self._device_table, slots, rows=slots)

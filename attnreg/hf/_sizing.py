@@ -11,12 +11,16 @@ from attnreg._resolver.plan import Plan
 from attnreg._specs.config import Config
 from attnreg._specs.device import Device
 from attnreg._specs.dtypes import dtype_name
+from attnreg._specs.layers import StateSpec, group_layers
 from attnreg._specs.validate import suggest
 from attnreg.hf._adapter.model import AdaptedModel
 from attnreg.hf._job import Job
 
 _OPTIONS = [each.name for each in fields(Config) if each.name not in ("variants", "uncapturable")]
 CPU_CACHE_BYTES = 2**31
+DEFAULT_DRAFTS = 3
+# Models of one tokenizer pad their embeddings differently, but by no more than this share.
+_VOCABULARY_PADDING = 0.01
 
 
 def make_config(model: AdaptedModel, options: Mapping[str, Any], job: Job | None) -> Config:
@@ -44,6 +48,46 @@ def make_config(model: AdaptedModel, options: Mapping[str, Any], job: Job | None
         config = replace(config, max_tokens=min(largest, config.step_tokens))
     shrinks = model.end_tokens or config.speculative_tokens or len(job.prompts) > config.max_seqs
     return _with_few_sizes(config, prefill, batch_shrinks=bool(shrinks))
+
+
+def with_draft_model(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The target's options. A draft model always brings all of its drafts."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if given.get("speculative_tokens") == 0:
+        raise ConfigError("a draft model needs speculative_tokens of 1 or more")
+    return {"speculative_tokens": DEFAULT_DRAFTS, "ragged_sizes": (), **given}
+
+
+def draft_config(model: AdaptedModel, target: AdaptedModel, plan: Plan) -> Config:
+    """A draft model shares the target's batches, page table and slots, and so its limits."""
+    config, limit = plan.config, model.limit
+    if model.device != target.device:
+        raise ConfigError(f"the draft model is on {model.device}, and the model on {target.device}")
+    if abs(model.vocab_size - target.vocab_size) > _VOCABULARY_PADDING * target.vocab_size:
+        raise ModelError(
+            f"the draft model has {model.vocab_size} token ids and the model {target.vocab_size}; "
+            "they need one tokenizer"
+        )
+    if limit and limit.tokens < config.max_seq_len:
+        raise ModelError(
+            f"max_seq_len is {config.max_seq_len}, and the draft model runs up to {limit.tokens} "
+            f"tokens: {limit.reason}"
+        )
+    # A state takes back drafts only if it holds them, and then single tokens are ragged decodes.
+    has_state = any(isinstance(spec, StateSpec) for spec in group_layers(model.layers))
+    requests = [size // config.query_len for size in plan.decode_sizes] or None
+    return replace(
+        config,
+        dtype=dtype_name("dtype", model.dtype),
+        kv_dtype=config.kv_dtype if config.fp8_kv else "auto",
+        backend=(),
+        prefill_backend=(),
+        page_size=plan.page_size,
+        tree_drafts=False,
+        speculative_tokens=config.speculative_tokens * has_state,
+        decode_sizes=[config.decode_tokens] if has_state else requests,
+        ragged_sizes=requests,
+    )
 
 
 def default_pages(plan: Plan, device: torch.device, job: Job | None) -> int:

@@ -51,3 +51,13 @@ def test_speculation_takes_fewer_steps_to_the_same_tokens(model, encode):
     assert drafted.token_ids == plain.token_ids
     assert plain.steps == {"FULL": 12, "PIECEWISE": 1, "NONE": 0}
     assert drafted.steps == {"FULL": 3, "PIECEWISE": 1, "NONE": 0}
+
+
+def test_it_drafts_for_its_larger_sibling(model, encode):
+    target = AutoModelForCausalLM.from_pretrained(SMOLLM2.replace("135", "360"), dtype="float32")
+    prompts = [encode(TEXTS[2])]
+    options = {"mode": "FULL_DECODE_ONLY", "draft_model": model, "speculative_tokens": 2}
+    result = generate(target, prompts, max_new_tokens=12, **options)
+    assert result.token_ids == greedy(target, prompts, 12)
+    assert result.accepted >= 4
+    assert result.steps["FULL"] <= 7
