@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,6 +14,7 @@ import typer.main
 import attnreg
 from attnreg import GraphMode, GraphSupport, GroupRuntime, Runtime, resolve_mode
 from attnreg._cli import app
+from attnreg._graphs.drivers.reads import forbid_host_reads
 from tests.support.manual import ENGINES, EXAMPLES, ROOT, read, run_samples, run_script, samples
 from tests.support.plugins import IF_INTERPRETED
 
@@ -61,6 +63,24 @@ def test_the_padded_example_notices_a_replay_with_stale_metadata(monkeypatch):
     monkeypatch.setattr(GroupRuntime, "load", skip_replays)
     with pytest.raises(AssertionError, match="not close"):
         run_script(EXAMPLES / "padded_batches.py")
+
+
+def test_the_eagle_example_s_steps_are_three_replays_with_no_read(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = runpy.run_path(str(EXAMPLES / "eagle.py"))
+    step, device = example["Engine"].step, torch.device(example["DEVICE"])
+
+    def without_reads(engine):
+        with forbid_host_reads(device):
+            return step(engine)
+
+    example["Engine"].step = without_reads
+    example["main"](steps=6)
+    assert re.search(r"target: .'FULL': 6.*\ndrafter: .'FULL': 12", capsys.readouterr().out)
+
+    monkeypatch.setattr(Runtime, "accept", lambda *_: None)
+    with pytest.raises(AssertionError, match="not close"):
+        example["main"](steps=6)
 
 
 def calls_made(function, *args, **kwargs):

@@ -8,7 +8,7 @@ from unittest import mock
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "docs" / "examples"
-ENGINES = ["padded_batches.py", "own_graphs.py", "small_engine.py"]
+ENGINES = ["padded_batches.py", "own_graphs.py", "small_engine.py", "eagle.py"]
 
 
 def read(page):
