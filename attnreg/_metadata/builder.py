@@ -88,7 +88,8 @@ class MetadataBuilder:
             message.state_slots[:requests] = batch.state_slots
         tables = batch.tables if batch.is_resident else self._receive(batch.tables, message)
         drafts = batch.drafts and self._receive_drafts(batch.drafts, padded)
-        self.lookahead.load(batch.lookahead)
+        if batch.lookahead is not None or self.lookahead.in_use:
+            self.lookahead.load(batch.lookahead)
         self._derive(turn, batch, padded, tables, drafts, inputs, replay)
 
     def move_paths(self, batch: CheckedBatch, nodes: torch.Tensor | IntArray, number: int) -> None:

@@ -15,7 +15,7 @@ class Lookahead:
     """Keeps the buffer behind `Step.lookahead`, which is empty if no layer has spans."""
 
     def __init__(self, buffer: torch.Tensor, driver: Driver) -> None:
-        self._buffer, self._driver, self._in_use = buffer, driver, 0
+        self._buffer, self._driver, self.in_use = buffer, driver, 0
 
     def check(self, spans: Spans, batch: CheckedBatch) -> None:
         """Note the spans on `batch`. A step in which a token looks ahead is no decode."""
@@ -34,9 +34,9 @@ class Lookahead:
 
     def load(self, ahead: IntArray | None) -> None:
         """Queue the step's values. Steps with none cost nothing, after the first."""
-        if self._in_use:
-            self._buffer[: self._in_use].zero_()
-        self._in_use = 0 if ahead is None else len(ahead)
+        if self.in_use:
+            self._buffer[: self.in_use].zero_()
+        self.in_use = 0 if ahead is None else len(ahead)
         if ahead is not None:
             # torch does not reuse pinned memory until the copy from it has run.
             pinned = self._driver.host_buffer(ahead.nbytes).view(torch.int32)

@@ -38,10 +38,13 @@ def explain_drafts(groups: Sequence[Group], mode: GraphMode) -> Iterator[str]:
                 "request brings fewer drafts has no decode graph"
             )
         for offer in choice.offers:
-            if Need.HOST_LENGTHS in offer.support.needs:
+            needs = offer.support.needs
+            always = Need.HOST_LENGTHS in needs
+            if always or (Need.PREFILL_LENGTHS in needs and offer == choice.prefill):
+                steps = "steps" if always and offer == choice.decode else "mixed steps"
                 yield (
-                    f"{offer.backend} needs exact lengths on the host for {group}, so each of its "
-                    "steps that has Batch.rejected waits for the device"
+                    f"{offer.backend} needs exact lengths on the host for {group}, so its {steps} "
+                    "wait for the device if they have Batch.rejected"
                 )
 
 
