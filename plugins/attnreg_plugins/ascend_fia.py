@@ -19,7 +19,7 @@ from attnreg import (
     Support,
     hookimpl,
 )
-from attnreg_backends.ascend import DOCUMENTED_HEAD_DIMS
+from attnreg_backends.ascend import DOCUMENTED_HEAD_DIMS, MASK_SIZE
 
 LEAST_VERSION, _ = TESTED_VERSIONS["torch-npu"]
 # The vendor's documents disagree on block sizes. This one alone meets them all.
@@ -60,6 +60,7 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
         needs=(Need.HOST_LENGTHS,),
         # The query and the output that all captured calls share.
         workspace_bytes=2 * config.decode_tokens * spec.num_heads * spec.head_dim * ITEM_BYTES,
+        metadata_bytes=MASK_SIZE**2,
     )
 
 

@@ -18,11 +18,10 @@ from attnreg import (
     Step,
     StepError,
 )
-from attnreg_backends.ascend import DOCUMENTED_HEAD_DIMS
+from attnreg_backends.ascend import DOCUMENTED_HEAD_DIMS, MASK_SIZE
 from attnreg_backends.ascend.blocks import Part, fit_one_call, split
 from attnreg_backends.ascend.tasks import Arguments, Task, Updater
 
-MASK_SIZE = 2048
 MAX_CACHE_ELEMENTS = 2**31 - 1
 CAUSAL, BAND = 3, 4
 
