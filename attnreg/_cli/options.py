@@ -92,10 +92,17 @@ def check_before_model(options: dict[str, Any], registry: Registry) -> Config:
 
 def with_config_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command a flag for each config option. It receives those given as `**options`."""
+    return _with_flags(tuple(_CONFIG_OPTIONS), command)
 
+
+def with_these_config_options(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return functools.partial(_with_flags, names)
+
+
+def _with_flags(names: tuple[str, ...], command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        for name in _CONFIG_OPTIONS:
+        for name in names:
             if (value := arguments.pop(name)) not in (None, []):
                 arguments[name] = _PARSERS[name](value) if name in _PARSERS else value
         command(**arguments)
@@ -112,6 +119,7 @@ def with_config_options(command: Callable[..., None]) -> Callable[..., None]:
             ],
         )
         for name, (kind, text) in _CONFIG_OPTIONS.items()
+        if name in names
     ]
     wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
     wrapper.__annotations__ = {each.name: each.annotation for each in [*own, *shared]}

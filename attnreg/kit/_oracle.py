@@ -8,6 +8,8 @@ import torch
 
 from attnreg._specs.layers import AttentionSpec
 
+_SCORES_AT_ONCE = 2**22
+
 
 def first_visible(spec: AttentionSpec, positions: torch.Tensor) -> torch.Tensor:
     """The earliest position that a query at each position sees."""
@@ -26,40 +28,71 @@ def exact_attention(
     sinks: torch.Tensor,
 ) -> torch.Tensor:
     """One request's output. Its queries are its last tokens; all are `[tokens, heads, dim]`."""
-    columns = torch.arange(len(keys), device=keys.device)
-    rows = columns[len(keys) - len(query) :, None]
-    hidden = (columns > rows) | (columns < first_visible(spec, rows))
-    heads = []
-    for head in range(spec.num_heads):
-        kv_head = head * spec.cache_heads // spec.num_heads
-        scores = query[:, head].double() @ keys[:, kv_head].double().T * spec.softmax_scale
-        if spec.soft_cap:
-            scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
-        if spec.temperature_len:
-            scores *= (rows.double().log() / math.log(spec.temperature_len)).clamp(min=1)
-        sink = sinks[head].double() if spec.sinks else scores.new_tensor(-math.inf)
-        scores = torch.cat([scores.masked_fill(hidden, -math.inf), sink.expand(len(query), 1)], 1)
-        heads.append(scores.softmax(1)[:, :-1] @ values[:, kv_head].double())
-    return torch.stack(heads, 1)
+    keys, values = (each.transpose(0, 1).double() for each in (keys, values))
+    length, first = keys.shape[1], keys.shape[1] - len(query)
+    block = max(1, _SCORES_AT_ONCE // (spec.num_heads * length))
+    outputs = []
+    for start in range(first, length, block):
+        end = min(start + block, length)
+        oldest = int(first_visible(spec, torch.tensor(start)))
+        rows = torch.arange(start, end, device=keys.device)[:, None]
+        columns = torch.arange(oldest, end, device=keys.device)
+        own = query[start - first : end - first].transpose(0, 1).double()
+        scores = own.reshape(spec.cache_heads, -1, spec.key_dim) @ keys[:, oldest:end].mT
+        weights = _weights(spec, scores.view(spec.num_heads, len(rows), -1), rows, columns, sinks)
+        out = weights.view(spec.cache_heads, -1, len(columns)) @ values[:, oldest:end]
+        outputs.append(out.view(spec.num_heads, len(rows), -1).transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def _weights(
+    spec: AttentionSpec,
+    scores: torch.Tensor,
+    rows: torch.Tensor,
+    columns: torch.Tensor,
+    sinks: torch.Tensor,
+) -> torch.Tensor:
+    """`[heads, queries, keys]` products become the softmax's weights, in place."""
+    scores *= spec.softmax_scale
+    if spec.soft_cap:
+        scores.div_(spec.soft_cap).tanh_().mul_(spec.soft_cap)
+    if spec.temperature_len:
+        scores *= (rows.double().log() / math.log(spec.temperature_len)).clamp(min=1)
+    scores.masked_fill_((columns > rows) | (columns < first_visible(spec, rows)), -math.inf)
+    top = scores.amax(2, keepdim=True)
+    # Far below the top a weight is as good as zero, and exp is slow to say so.
+    total = scores.sub_(top).clamp_(min=-200).exp_().sum(2, keepdim=True)
+    if spec.sinks:
+        total += (sinks.double()[:, None, None] - top).exp()
+    return scores.div_(total)
 
 
 def probing_queries(
-    spec: AttentionSpec, keys: torch.Tensor, positions: torch.Tensor, noise: torch.Tensor
+    spec: AttentionSpec,
+    keys: torch.Tensor,
+    positions: torch.Tensor,
+    seams: torch.Tensor,
+    noise: torch.Tensor,
 ) -> torch.Tensor:
-    """Queries that make the tokens on each side of both ends of their view matter.
+    """Queries that make single tokens matter where kernels are apt to lose or repeat one.
 
     Among a thousand random tokens, one too many or too few would vanish in bfloat16's rounding.
-    So every other head is turned towards those four keys, until each weighs about as much as all
-    the rest. The other heads stay spread out, and feel a part lost from the middle.
+    So one head in four is turned towards the keys on each side of both ends of its view, until
+    each weighs about as much as all the rest. Another is turned towards those on each side of
+    `seams`, two positions for each query. The others stay spread out, and feel a part that is lost.
     """
     first = first_visible(spec, positions)
-    ends = torch.stack([first - 1, first, positions, positions + 1]).clamp(0, len(keys) - 1)
-    distinct = torch.cat([torch.ones_like(ends[:1]), ends.diff(dim=0)]) > 0
-    towards = (keys[ends] * distinct[..., None, None]).sum(0) / spec.key_dim
-    towards = towards.repeat_interleave(spec.num_heads // spec.cache_heads, 1)
     score = (positions - first + 1).log()[:, None, None] + 1.5
-    turned = (torch.arange(spec.num_heads, device=keys.device) % 2 == 0)[:, None]
-    return (noise / math.sqrt(spec.key_dim) + turned * score * towards) / spec.softmax_scale
+    head = torch.arange(spec.num_heads, device=keys.device)[:, None]
+    query = noise / math.sqrt(spec.key_dim)
+    for turn, edges in ((0, torch.stack([first, positions + 1])), (2, seams.sort(0).values)):
+        sides = torch.stack([edges - 1, edges], 1).flatten(0, 1).clamp(0, len(keys) - 1)
+        sides = sides.sort(0).values
+        distinct = torch.cat([torch.ones_like(sides[:1]), sides.diff(dim=0)]) > 0
+        towards = (keys[sides] * distinct[..., None, None]).sum(0) / spec.key_dim
+        towards = towards.repeat_interleave(spec.num_heads // spec.cache_heads, 1)
+        query += (head % 4 == turn) * score * towards
+    return query / spec.softmax_scale
 
 
 def misreadings(spec: AttentionSpec) -> Iterator[tuple[str, AttentionSpec]]:
@@ -67,7 +100,7 @@ def misreadings(spec: AttentionSpec) -> Iterator[tuple[str, AttentionSpec]]:
     if window := spec.window:
         yield "the window is dropped", replace(spec, window=None, chunked=False)
         yield "the window is one token too long", replace(spec, window=window + 1)
-        yield "the window is one token too short", replace(spec, window=window - 1)
+        yield "the window is one token too short", replace(spec, window=max(1, window - 1))
         yield "sliding and chunked windows are confused", replace(spec, chunked=not spec.chunked)
     yield "the soft cap is dropped", replace(spec, soft_cap=None)
     yield "the sinks are dropped", replace(spec, sinks=False)

@@ -2,8 +2,8 @@
 
 import enum
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from attnreg._errors import ConfigError
@@ -58,9 +58,15 @@ class Failure:
     def __str__(self) -> str:
         lines = [f"check {self.check}: {self.detail}"]
         if self.query_lens is not None:
-            lengths = list(self.query_lens), list(self.computed_lens or ())
+            lengths = map(_listed, (self.query_lens, self.computed_lens or ()))
             lines.append("smallest batch: query_lens {}, computed_lens {}".format(*lengths))
         return "\n".join([*lines, f"likely cause: {self.cause}"])
+
+
+def _listed(lengths: tuple[int, ...]) -> str:
+    if len(lengths) <= 12:
+        return str(list(lengths))
+    return f"[{', '.join(map(str, lengths[:8]))}, ... {len(lengths)} in all]"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +76,7 @@ class Result:
     Attributes:
         case: Its name.
         situation: The support matrix's column that it bears on; `None` if it runs no kernel.
-        summary: Its dtype, shapes and backends, in words.
+        summary: Its dtype, shapes and backends, and how large its steps were, in words.
         level: The graph support that was put to the test.
         steps: Steps that were run and found right.
         worst_error: The largest relative error of a head's output in those.
@@ -143,6 +149,42 @@ class Report:
         subject = f"{self.backend} on {self.device.name} ({self.ran_on})"
         return "\n".join(
             [*map(str, self.results), f"{subject}: {self.status}. Cases: {self.tally}."]
+        )
+
+    @classmethod
+    def merge(cls, reports: Iterable[Self]) -> Self:
+        """One report from the parts of a run that several processes shared.
+
+        Of two results for one case, a failure is kept over a pass, and a pass over one not run.
+
+        Raises:
+            ConfigError: There is no report, or they differ in backend, device or versions.
+        """
+        parts = list(reports)
+        if not parts or not all(isinstance(part, cls) for part in parts):
+            raise ConfigError("merge takes one or more kit.Report objects")
+        ran = [part for part in parts if part.ran_on is not RanOn.NOTHING] or parts
+        versions = {item for part in parts for item in part.libraries.items()}
+        for what, values in (
+            ("backends", {part.backend for part in parts}),
+            ("devices", {part.device.name for part in parts}),
+            ("means", {str(part.ran_on) for part in ran}),
+            *((f"versions of {n}", {str(v) for k, v in versions if k == n}) for n, _ in versions),
+        ):
+            if len(values) > 1:
+                raise ConfigError(
+                    f"the reports are of different {what}: {', '.join(sorted(values))}"
+                )
+        weight = [Status.NOT_RUN, Status.PASSED, Status.FAILED].index
+        results: dict[str, Result] = {}
+        for result in (result for part in parts for result in part.results):
+            rivals = result, results.get(result.case, result)
+            results[result.case] = max(rivals, key=lambda each: weight(each.status))
+        return replace(
+            ran[0],
+            libraries={name: v for part in parts for name, v in part.libraries.items()},
+            thorough=any(part.thorough for part in parts),
+            results=tuple(results.values()),
         )
 
     def to_json(self) -> str:

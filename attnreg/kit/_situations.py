@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from attnreg._specs.config import Config
 from attnreg._specs.layers import Spec, StateSpec
 from attnreg._specs.report import BackendInfo
 
@@ -63,6 +64,20 @@ SITUATIONS = {
         for name, title in RECURRENCES.items()
     },
 }
+
+
+def situation_of(info: BackendInfo, spec: Spec, config: Config) -> str:
+    """The situation that a layer and a config come closest to."""
+    if isinstance(spec, StateSpec):
+        name = spec.recurrence.features[-1] if spec.recurrence else "state"
+        if name != main_layer(info):
+            return f"{name}_speculative" if spec.drafts else name
+    else:
+        traits = [spec.kind] * (spec.kind != main_kind(info))
+        traits += [*spec.features, *["fp8_kv"] * config.fp8_kv]
+        if known := [name for name in traits if name in SITUATIONS]:
+            return known[-1]
+    return "speculative" if config.speculative_tokens else "decode"
 
 
 def main_layer(info: BackendInfo) -> str:

@@ -1,26 +1,39 @@
 """Standing between the runtime and a backend, to see what the backend's output cannot show."""
 
+import contextlib
 import math
+import sys
 from collections.abc import Iterator
-from types import SimpleNamespace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from attnreg._errors import PluginError
+from attnreg._graphs.drivers.reads import forbid_host_reads
 from attnreg._registry.hooks import hookimpl
 from attnreg._registry.plugin import Plugin
-from attnreg._runner import Backend, BackendContext, Step
+from attnreg._runner import Backend, BackendContext, HostLengths, Step
 from attnreg._specs.config import Config
 from attnreg._specs.layers import Spec
 from attnreg._specs.report import BackendInfo, Refusal, Support
+from attnreg.kit._footprint import own_classes, reachable, storage_address
+
+_GUARD_BYTES = 2**18
+_GUARD = 0xA5
 
 
 class SpiedPlugin:
-    """A plugin's hooks, but for building each backend inside a `Spy`."""
+    """A plugin's hooks, but for building each backend inside a `Spy`, on a guarded workspace.
 
-    def __init__(self, plugin: Plugin, spies: list["Spy"]) -> None:
-        self._plugin, self._spies = plugin, spies
+    Attributes:
+        spies: One for each group that it serves.
+    """
+
+    def __init__(self, plugin: Plugin) -> None:
+        self.name, self._plugin = plugin.name, plugin
+        self.spies: list[Spy] = []
+        self._guarded: torch.Tensor | None = None
 
     @hookimpl
     def attnreg_backend(self) -> BackendInfo:
@@ -32,78 +45,115 @@ class SpiedPlugin:
 
     @hookimpl
     def attnreg_build(self, context: BackendContext) -> object:
+        if self._guarded is None:
+            guard = context.workspace.new_full((_GUARD_BYTES,), _GUARD)
+            self._guarded = torch.cat([guard, context.workspace, guard])
+        context = replace(context, workspace=self._guarded[_GUARD_BYTES:-_GUARD_BYTES])
         try:
             backend = self._plugin.build(context)
         except PluginError as error:
             raise error.__cause__ or error from None  # it is about to be wrapped again
         if not isinstance(backend, Backend):
             return backend
-        self._spies.append(Spy(backend, context))
-        return self._spies[-1]
+        self.spies.append(Spy(backend, context))
+        return self.spies[-1]
+
+    def overran_workspace(self) -> bool:
+        """Whether the bytes on either side of the workspace have changed."""
+        if self._guarded is None:
+            return False
+        guards = torch.stack([self._guarded[:_GUARD_BYTES], self._guarded[-_GUARD_BYTES:]])
+        is_resized = self._guarded.untyped_storage().nbytes() != len(self._guarded)
+        return is_resized or not torch.equal(guards, torch.full_like(guards, _GUARD))
 
 
 class Spy(Backend[Any, Any]):
-    """Hands a backend outputs full of NaN, and keeps the metadata of its graphs."""
+    """Hands a backend outputs full of NaN, and remembers its steps and its graphs' metadata.
+
+    Attributes:
+        lent: The addresses of the storages that it was given, and so need not declare.
+        may_read: Whether the backend may now read a tensor's values on the host.
+        built: What it held when its constructor returned.
+    """
 
     def __init__(self, backend: Backend[Any, Any], context: BackendContext) -> None:
         super().__init__(context)
         self._backend = backend
         self._graphs: list[tuple[int, object]] = []
-        self.clears_padding = backend.clears_padding
+        self._last_step: dict[str, tuple[Any, Any]] = {}
+        self.clears_padding, self.may_read = backend.clears_padding, True
+        self.lent = {storage_address(context.workspace)}
+        self.built = [(path, v) for path, v in self.holdings() if isinstance(v, torch.Tensor)]
 
     def capture(self, step: Step) -> Any:
+        self._remember(step)
         metadata = self._backend.capture(step)
         self._graphs.append((step.shape.tokens, metadata))
         return metadata
 
     def replay(self, metadata: Any, step: Step) -> None:
-        self._backend.replay(metadata, step)
+        self._remember(step)
+        with self._rules():
+            self._backend.replay(metadata, step)
 
     def eager(self, step: Step) -> Any:
-        return self._backend.eager(step)
+        self._remember(step)
+        with self._rules():
+            return self._backend.eager(step)
 
     def derive(self, metadata: Any, step: Step) -> None:
-        self._backend.derive(metadata, step)
+        with self._rules():
+            self._backend.derive(metadata, step)
 
     def forward(self, metadata: Any, step: Step, call: Any) -> None:
         call.out.fill_(math.nan)
-        self._backend.forward(metadata, step, call)
+        with self._rules():
+            self._backend.forward(metadata, step, call)
 
     def close(self) -> None:
         self._backend.close()
 
+    def _rules(self) -> contextlib.AbstractContextManager[None]:
+        device = self.context.driver.device
+        return contextlib.nullcontext() if self.may_read else forbid_host_reads(device)
+
+    def _remember(self, step: Step) -> None:
+        parts: dict[str, Any] = {f"device.{name}": t for name, t in step.device._asdict().items()}
+        parts |= {
+            name: getattr(step, name) for name in ("page_table", "page_range", "shares_pages")
+        }
+        self.lent.update(map(storage_address, parts.values()))
+        self._last_step = {name: (tensor, tensor.clone()) for name, tensor in parts.items()}
+        if isinstance(step.host, HostLengths):
+            arrays = step.host._asdict().items()
+            self._last_step |= {f"host.{name}": (array, array.copy()) for name, array in arrays}
+
+    def changed_metadata(self) -> list[str]:
+        """The parts of its last step that it has written to. The step is then forgotten."""
+        parts, self._last_step = self._last_step, {}
+        return [f"step.{name}" for name, (now, then) in parts.items() if (now != then).any()]
+
     def buffers(self) -> list[tuple[str, torch.Tensor]]:
         """The device tensors that graphs may use: the backend's own, and their metadata's."""
-        backend, device = self._backend, self.context.driver.device
-        found = {f"self.{k}": v for k, v in vars(backend).items() if isinstance(v, torch.Tensor)}
-        packages = {_package(each) for each in type(backend).__mro__} - {"attnreg", "builtins"}
-        tensors = list(found.items())
+        found = [(f"self.{name}", value) for name, value in vars(self._backend).items()]
         for tokens, metadata in self._graphs:
-            inside = _tensors(metadata, "metadata", packages, {id(backend)})
-            tensors += [(f"{path} of a {tokens}-token graph", each) for path, each in inside]
-        return [(path, tensor) for path, tensor in tensors if tensor.device == device]
+            inside = reachable({"metadata": metadata}, self._backend)
+            found += [(f"{path} of a {tokens}-token graph", value) for path, value in inside]
+        device = self.context.driver.device
+        return [
+            (path, t) for path, t in found if isinstance(t, torch.Tensor) and t.device == device
+        ]
 
-
-def _tensors(
-    value: Any, path: str, packages: set[str], seen: set[int]
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Looks into containers and the backend's own classes. A library's objects are its affair."""
-    if isinstance(value, torch.Tensor):
-        yield path, value
-        return
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    children = {}
-    if isinstance(value, dict | list | tuple):
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        children = {f"{path}[{key!r}]": item for key, item in items}
-    elif isinstance(value, SimpleNamespace) or _package(type(value)) in packages:
-        names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
-        children = {f"{path}.{name}": getattr(value, name, None) for name in names}
-    for child_path, child in children.items():
-        yield from _tensors(child, child_path, packages, seen)
-
-
-def _package(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
+    def holdings(self, *, with_globals: bool = False) -> Iterator[tuple[str, object]]:
+        """All that the backend, its classes and its graphs' metadata hold."""
+        classes = own_classes(self._backend)
+        scopes: dict[str, Any] = {"self": self._backend} | {each.__name__: each for each in classes}
+        if with_globals:
+            scopes |= {each.__module__: sys.modules.get(each.__module__, each) for each in classes}
+        roots = {
+            f"{scope}.{name}": value
+            for scope, holder in scopes.items()
+            for name, value in vars(holder).items()
+            if not name.startswith("__")
+        }
+        return reachable(roots | {"metadata": [each for _, each in self._graphs]}, self._backend)

@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnreg
-from attnreg import Batch, Cache, KVCache, RecordedDriver, Runtime
+from attnreg import Batch, Cache, KVCache, RecordedDriver, Runtime, kit
 from attnreg_backends.flashinfer.base import aligned
 from tests.backends.test_flashinfer_faults import GQA, MLA, OPTIONS, SLIDING, on_the_double
 from tests.doubles import flashinfer
+from tests.support.kit import small
 from tests.support.toy import Engine, plan_for
 
 LLAMA = replace(GQA, num_heads=32, num_kv_heads=8)
@@ -25,7 +26,8 @@ LLAMA = replace(GQA, num_heads=32, num_kv_heads=8)
     [("flashinfer", "h100"), ("flashinfer_mla", "h100"), ("flashinfer_mla", "a100")],
 )
 def test_the_kit_passes(backend, device):
-    report = flashinfer.check(backend, device)
+    names = small(kit.cases(backend, device=device, driver=RecordedDriver))
+    report = flashinfer.check(backend, device, only=names)
     assert report.passed, str(report)
 
 

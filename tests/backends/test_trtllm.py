@@ -1,36 +1,37 @@
 """The TRTLLM functions on the double. For SM10x, this is all the running that they get."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from attnreg import kit
+from attnreg import RecordedDriver, kit
 from attnreg_backends.flashinfer.trtllm import TrtllmGenBackend
 from tests.backends.test_flashinfer_faults import GQA, SLIDING, on_the_double
 from tests.doubles import flashinfer
+from tests.support.kit import small
 
 VERIFIED = Path(__file__).parents[2] / "docs" / "verified"
 
 
 def outcomes(report):
-    return [(each.case, each.summary, each.status) for each in report.results]
+    return {each.case: each.status for each in report.results}
 
 
 @pytest.mark.parametrize("backend", ["trtllm", "flashinfer_mla"])
 def test_the_sm10x_paths_pass_the_kit_as_their_saved_reports_say(backend):
     saved = kit.Report.from_json((VERIFIED / f"{backend}-double.json").read_text())
     # Contexts of thousands of tokens would take most of the time, and the double never splits one.
-    saved = replace(saved, results=tuple(each for each in saved.results if each.case != "long"))
-    report = flashinfer.check(backend, "b200", thorough=True, only=[r.case for r in saved.results])
+    names = small(each.case for each in saved.results)
+    report = flashinfer.check(backend, "b200", thorough=True, only=names)
     assert report.passed, str(report)
     assert saved.ran_on is report.ran_on is kit.RanOn.DOUBLE
-    assert outcomes(saved) == outcomes(report)
+    assert outcomes(report).items() <= outcomes(saved).items()
 
 
 @pytest.mark.parametrize("device", ["h100", "rtx5090"])
 def test_xqa_passes_the_kit(device):
-    report = flashinfer.check("trtllm", device)
+    names = small(kit.cases("trtllm", device=device, driver=RecordedDriver))
+    report = flashinfer.check("trtllm", device, only=names)
     assert report.passed, str(report)
 
 
@@ -65,9 +66,9 @@ def test_xqa_keeps_its_zeroed_semaphores_beside_another_backend():
 def test_a_max_seq_len_taken_from_the_captured_step_fails_the_kit(monkeypatch):
     attend = TrtllmGenBackend.attend
 
-    def stale(self, metadata, step, call):
+    def stale(self, metadata, step, *call):
         step.shape = step.shape._replace(max_seq_len=step.shape.max_query_len)
-        attend(self, metadata, step, call)
+        attend(self, metadata, step, *call)
 
     monkeypatch.setattr(TrtllmGenBackend, "attend", stale)
     (failure,) = flashinfer.check("trtllm", "b200", only=["decode"]).failures

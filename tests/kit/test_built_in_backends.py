@@ -1,24 +1,30 @@
 import pytest
 
 from attnreg import kit
+from tests.support.kit import small_cases
 
 
-@pytest.mark.parametrize("case", kit.cases("reference", device="cpu"), ids=str)
+@pytest.mark.parametrize("case", small_cases("reference", device="cpu"), ids=str)
 def test_reference(case):
     case.test()
 
 
-@pytest.mark.parametrize("case", kit.cases("state", device="cpu"), ids=str)
+@pytest.mark.parametrize("case", small_cases("state", device="cpu"), ids=str)
 def test_state(case):
     case.test()
 
 
-@pytest.mark.parametrize("case", kit.cases("triton", device="cpu"), ids=str)
+# The interpreter is slow, so `speculative` stands for `decode`, which has six times the steps.
+TRITON = [case for case in small_cases("triton", device="cpu") if case.name != "decode"]
+TRITON += kit.cases("triton", device="cpu", only=["numerics"])
+
+
+@pytest.mark.parametrize("case", TRITON, ids=str)
 def test_triton(case):
     case.test()
 
 
-# The interpreter is slow, so these stand for the rest.
+# Likewise, these stand for the rest.
 TRITON_STATE = [case for case in kit.cases("triton_state", device="cpu") if "spec" in case.name]
 TRITON_STATE += kit.cases("triton_state", device="cpu", only=["report", "float16", "mamba1"])
 
@@ -28,7 +34,7 @@ def test_triton_state(case):
     case.test()
 
 
-@pytest.mark.parametrize("case", ["mamba2_plain", "gated_delta_plain", "bfloat16_state"])
+@pytest.mark.parametrize("case", ["mamba2_plain", "gated_delta_numerics", "bfloat16_state"])
 def test_state_in_thorough_cases(case):
     assert kit.check("state", device="cpu", thorough=True, only=[case]).passed
 

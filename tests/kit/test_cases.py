@@ -7,6 +7,7 @@ from attnreg import ConfigError, PluginError, RecordedDriver, Refusal, Registry,
 from attnreg.kit import RanOn, Status
 from attnreg_backends.reference import ReferenceBackend
 from tests.kit.broken import ALWAYS, DirtyPadding, registry_with
+from tests.support.kit import small
 from tests.support.plugins import make_plugin
 
 DOUBLE = {"device": "b200", "driver": RecordedDriver}
@@ -23,7 +24,7 @@ def names(registry, **options):
 def test_cases_follow_the_declared_kinds_and_features():
     registry = subject(kinds=["full", "sliding"], features=["sinks"])
     expected = ["report", "decode", "speculative", "sliding", "sinks", "head_64", "groups"]
-    assert names(registry, **DOUBLE) == [*expected, "resident_table"]
+    assert small(names(registry, **DOUBLE)) == [*expected, "resident_table"]
 
 
 def test_a_refused_case_is_left_out():
@@ -45,7 +46,7 @@ def test_the_plain_case_takes_a_dtype_and_a_head_size_that_the_backend_accepts()
 def test_thorough_covers_each_page_size_and_a_split_page():
     registry = subject(replace(ALWAYS, page_sizes=(32, 64)), kinds=["full"])
     options = {"device": "cpu", "thorough": True}
-    assert [name for name in names(registry, **options) if "page" in name] == [
+    assert [name for name in names(registry, **options) if "page" in name.split("_")] == [
         "page_64",
         "split_page",
     ]

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from attnreg import kit
-from attnreg.kit._trial import CAUSES
+from attnreg.kit._causes import CAUSES
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "conformance.md").read_text()
 
