@@ -15,7 +15,7 @@ from attnreg import (
 )
 from attnreg_backends.triton.tiling import fits, metadata_bytes, workspace_bytes
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_LATENT = (512, 64)
 
 

@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from attnreg import Device, RecordedDriver, Recurrence
-from attnreg_backends.triton import launch
+from attnreg_backends.triton import launch, run
 from tests.support import recurrent
 from tests.support.toy import Engine
 
@@ -50,7 +50,11 @@ def compile_kernels(spec, device, steps=(), **options):
         kernels[compiled.hash] = compiled
 
     overlap = overlap_options(Device.named(device))
-    with targeting(device), mock.patch.object(launch, "interpret", compile_only):
+    with (
+        targeting(device),
+        mock.patch.object(launch, "interpret", compile_only),
+        mock.patch.object(run, "_can_copy", lambda operands, layer: layer.is_aligned),
+    ):
         options = {"dtype": "bfloat16", "page_size": 16, "mode": "NONE", **options}
         runner = {"driver": RecordedDriver()}
         if isinstance(spec, Recurrence):

@@ -1,17 +1,13 @@
-"""The attention kernel: one program for each work item and KV head."""
-
-import math
+"""The attention kernel for every GPU: one program for each work item and KV head."""
 
 import triton
 import triton.language as tl
 
+from attnreg_backends.triton import softmax
 from attnreg_backends.triton.launch import await_inputs
-from attnreg_backends.triton.schedule import FIELDS, first_visible
-from attnreg_backends.triton.write import head_scale, load_rows, store_rows
+from attnreg_backends.triton.schedule import FIELDS, read_row
+from attnreg_backends.triton.write import cache_rows, head_scale, load_rows, store_rows
 
-LOG2_E = tl.constexpr(math.log2(math.e))
-# Stands for the logarithm of zero. Being finite, it keeps a row that sees no key free of NaN.
-NOTHING = tl.constexpr(-1e30)
 SHARED_TOKENS = tl.constexpr(8)
 
 
@@ -21,176 +17,221 @@ def attend(
     items,
     page_table,
     table_stride,
-    writes,
     queries,
-    new,
     cache,
-    sinks,
-    out,
-    partials,
+    rests,
+    outputs,
     scale,
+    writes,
     L: tl.constexpr,
     T: tl.constexpr,
     NEW_TOKENS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """In a decode step, each program first stores those of the `NEW_TOKENS` that it will read."""
+    """In a decode step, each program first stores those of the `NEW_TOKENS` that it will read.
+
+    Shared prefixes, with their taller tiles, run in this launch too, so that a batch with none
+    pays for no other.
+    """
     await_inputs(OVERLAP)
     index, kv_head = tl.program_id(0) // L.kv_heads, tl.program_id(0) % L.kv_heads
-    item = items + index * FIELDS
-    first_token, query_len, seq_len = tl.load(item), tl.load(item + 1), tl.load(item + 2)
-    request, first_row = tl.load(item + 3), tl.load(item + 4)
-    low, high, part = tl.load(item + 5), tl.load(item + 6), tl.load(item + 7)
-    if index >= tl.load(table):
-        return
+    count, item = tl.load(table), read_row(items + index * FIELDS)
+    operands = (page_table, table_stride, queries, cache, rests, outputs, scale, kv_head)
+    if T.prefix is None:
+        if index < count:
+            _run_own(items + index * FIELDS, item, operands, writes, L, T, NEW_TOKENS)
+    else:
+        grid = tl.num_programs(0) // L.kv_heads
+        while index < count:
+            if item[2] < 0:
+                _run_prefix(table, items + index * FIELDS, item, operands, L, T)
+            else:
+                _run_own(items + index * FIELDS, item, operands, writes, L, T, NEW_TOKENS)
+            # Idle programs cost time, so the grid has no room for the most prefixes there can be.
+            # The last programs, whose items are the shortest, take what is left over.
+            index = tl.where(index < grid, 2 * grid - 1 - index, count)
+            item = read_row(items + tl.minimum(index, count - 1) * FIELDS)
 
+
+@triton.jit
+def _run_own(place, item, operands, writes, L: tl.constexpr, T: tl.constexpr, NEW: tl.constexpr):
+    """A tile of one request's rows."""
+    first_token, query_len, seq_len, request, first_row, low, high, _slot = item
+    cache, outputs, kv_head = operands[3], operands[5], operands[7]
     context = seq_len - query_len
     row = first_row + tl.arange(0, T.rows)
-    is_row = row < query_len * L.group
-    position = context + row // L.group
-    token, head = (first_token + row // L.group).to(tl.int64), kv_head * L.group + row % L.group
-    query, token_stride, head_stride = queries
+    rows = softmax.locate_rows(first_token, query_len, seq_len, row, kv_head, L)
+    first, last = context + first_row // L.group, context + (first_row + T.rows - 1) // L.group
+    query = _load_query(operands, rows, L)
+    if NEW:
+        _write_first(writes, cache, request, first_token, context, low, high, L, NEW)
+    unmasked = softmax.seen_by_all(first, last, high, L)
+    state = _attend_rows(operands, item, query, rows[2], unmasked, L, T)
+    _finish(state, place, cache, outputs, kv_head, L, T)
+
+
+@triton.jit
+def _run_prefix(table, place, item, operands, L: tl.constexpr, T: tl.constexpr):
+    """A tile of the rows of several requests, over keys that they share."""
+    cache, outputs, kv_head = operands[3], operands[5], operands[7]
+    rows = _prefix_rows(table, item, kv_head, L, T)[0]
+    tall: tl.constexpr = T.prefix
+    query = _load_query(operands, rows, L)
+    state = _attend_rows(operands, item, query, rows[2], (item[5], item[6]), L, tall)
+    rows, index = _prefix_rows(table, read_row(place, AGAIN=True), kv_head, L, T)
+    _store_part(state, cache, outputs, index, rows[3], kv_head, L)
+
+
+@triton.jit
+def _write_first(
+    writes, cache, request, first_token, context, low, high, L: tl.constexpr, NEW: tl.constexpr
+):
+    new, slots, shares_pages, counts = writes
+    kv_head = tl.program_id(0) % L.kv_heads
+    shares = tl.load(shares_pages + request)
+    fresh = tl.arange(0, NEW)
+    wanted = (context + fresh >= low) & (context + fresh < high)
+    store_rows(new, cache, slots, first_token + fresh, kv_head + 0 * fresh, wanted, L)
+    if shares != 0:
+        # It reads what another request writes. Storing the same values twice does no harm.
+        tokens = tl.load(counts + 1)
+        for start in range(0, tokens, SHARED_TOKENS):
+            any_new = start + tl.arange(0, SHARED_TOKENS)
+            store_rows(new, cache, slots, any_new, kv_head + 0 * any_new, any_new < tokens, L)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _prefix_rows(table, item, kv_head, L: tl.constexpr, T: tl.constexpr):
+    """The rows of the requests that share a prefix, and where their partial results go."""
+    first_member, members, _, _, first_row, _, _, part = item
+    row = first_row + tl.arange(0, T.prefix.rows)
+    member, row = row // T.slot_rows, row % T.slot_rows
+    tile = table + (1 + first_member + tl.minimum(member, members - 1)) * FIELDS
+    first_token, query_len, seq_len, _, first_slot, _, _, _ = read_row(tile)
+    query_len = tl.where(member < members, query_len, 0)
+    rows = softmax.locate_rows(first_token, query_len, seq_len, row, kv_head, L)
+    return rows, softmax.partial_index(first_slot + part, kv_head, row, L, T)
+
+
+@triton.jit
+def _finish(state, item, cache, outputs, kv_head, L: tl.constexpr, T: tl.constexpr):
+    """Store a whole tile's result, or a part's for `merge`."""
+    first_token, query_len, seq_len, _, first_row, _, _, slot = read_row(item, AGAIN=True)
+    row = tl.arange(0, T.rows)
+    token, head, _position, is_row = softmax.locate_rows(
+        first_token, query_len, seq_len, first_row + row, kv_head, L
+    )
+    if slot >= 0:
+        places = softmax.partial_index(slot, kv_head, row, L, T)
+        _store_part(state, cache, outputs, places, is_row, kv_head, L)
+    else:
+        weighted, top, total = state
+        factor, log_total = softmax.normalise(top, total, outputs.sinks, head)
+        result = weighted * (factor * head_scale(cache[3], kv_head))[:, None]
+        index = softmax.output_index(token, head, L)
+        softmax.store_result(outputs.out, result, index, is_row, tl.arange(0, L.value_block), L)
+        softmax.store_lse(outputs.lse, log_total, index, is_row)
+
+
+@triton.jit
+def _store_part(state, cache, outputs, index, is_row, kv_head, L: tl.constexpr):
+    weighted, top, total = state
+    factor, log_total = softmax.normalise(top, total, None, None)
+    result = weighted * (factor * head_scale(cache[3], kv_head))[:, None]
+    softmax.store_result(outputs.partials, result, index, is_row, tl.arange(0, L.value_block), L)
+    tl.store(outputs.log_totals + index, log_total, mask=is_row)
+
+
+@triton.jit
+def _load_query(operands, rows, L: tl.constexpr):
+    query, token_stride, head_stride = operands[2]
+    token, head, _, is_row = rows
     query += token * token_stride + head.to(tl.int64) * head_stride
     q = load_rows(query, is_row, L.dim, L.dim_block)
-    q_rope = load_rows(query + L.dim, is_row, L.rope, L.rope_block) if L.rope else q
+    return q, load_rows(query + L.dim, is_row, L.rest, L.rest_block) if L.rest else q
 
-    if NEW_TOKENS:
-        slots, shares_pages, counts = writes
-        if tl.load(shares_pages + request) != 0:
-            # It reads what another request writes. Storing the same values twice does no harm.
-            tokens = tl.load(counts + 1)
-            for start in range(0, tokens, SHARED_TOKENS):
-                any_new = start + tl.arange(0, SHARED_TOKENS)
-                store_rows(new, cache, slots, any_new, kv_head + 0 * any_new, any_new < tokens, L)
-            tl.debug_barrier()
-        elif high > context:
-            fresh = tl.arange(0, NEW_TOKENS)
-            wanted = (context + fresh >= low) & (context + fresh < high)
-            store_rows(new, cache, slots, first_token + fresh, kv_head + 0 * fresh, wanted, L)
-            tl.debug_barrier()
 
-    # The running maximum and total of a streaming softmax, in base 2.
-    top, total = tl.full((T.rows,), NOTHING, tl.float32), tl.full((T.rows,), 0, tl.float32)
-    if sinks is not None:
-        top = tl.where(part <= 0, tl.load(sinks + head) * LOG2_E, top)
-        total = tl.where(part <= 0, 1.0, total)
-    state = (tl.full((T.rows, L.dim_block), 0, tl.float32), top, total)
+@triton.jit
+def _attend_rows(operands, item, query, position, unmasked, L: tl.constexpr, T: tl.constexpr):
+    """The weighted sum, top and total of a tile's rows over the item's keys."""
+    page_table, table_stride, _, cache, _, _, scale, kv_head = operands
+    pages, low, high = page_table + item[3].to(tl.int64) * table_stride, item[5], item[6]
+    keys, values, key_scale, _ = cache
+    q, q_rest = query
+    scale = tl.full((T.rows,), scale, tl.float32) * head_scale(key_scale, kv_head)
+    if L.limit > 0 and q.dtype == tl.bfloat16:
+        # fp8 widens to float16 at a quarter of the cost. Queries are scaled to fit its range.
+        largest = tl.maximum(tl.max(tl.abs(q), 1), tl.max(tl.abs(q_rest), 1)).to(tl.float32)
+        largest = tl.maximum(largest, 1e-20)
+        shrink, scale = (1 / largest)[:, None], scale * largest
+        q, q_rest = (q * shrink).to(tl.float16), (q_rest * shrink).to(tl.float16)
 
-    keys, values, key_scale, value_scale = cache
-    keys += kv_head.to(tl.int64) * L.key_head_stride
-    values += kv_head.to(tl.int64) * L.value_head_stride
-    pages = page_table + request.to(tl.int64) * table_stride
-    tile = (q, q_rope, position, scale * head_scale(key_scale, kv_head), keys, values, pages)
+    rests = keys + L.dim if operands[4] is None else operands[4]
+    tile = (q, q_rest, position, scale, keys, rests, values, pages, kv_head)
+    top, total = tl.full((T.rows,), softmax.NOTHING, tl.float32), tl.full((T.rows,), 0, tl.float32)
+    state = (tl.full((T.rows, L.value_block), 0, tl.float32), top, total)
     if T.rows >= 64:
         # Tall tiles are bound by arithmetic, so blocks that every row sees skip the mask.
-        earliest = context + first_row // L.group
         if L.window:
-            hidden = first_visible(earliest + tl.cdiv(T.rows, L.group), L.window, L.chunked) - low
-            edge = tl.minimum(low + tl.cdiv(tl.maximum(hidden, 0), T.keys) * T.keys, high)
+            edge = low + tl.cdiv(tl.maximum(unmasked[0] - low, 0), T.keys) * T.keys
+            edge = tl.minimum(edge, high)
             state = _accumulate(state, tile, low, edge, L, T, True)
             low = edge
-        edge = low + tl.maximum(tl.minimum(earliest + 1, high) - low, 0) // T.keys * T.keys
+        edge = low + tl.maximum(unmasked[1] - low, 0) // T.keys * T.keys
         state = _accumulate(state, tile, low, edge, L, T, False)
         low = edge
-    weighted, top, total = _accumulate(state, tile, low, high, L, T, True)
-
-    _finish(item, weighted, top, total, head_scale(value_scale, kv_head), out, partials, L, T)
-
-
-@triton.jit
-def _finish(item, weighted, top, total, scale, out, partials, L: tl.constexpr, T: tl.constexpr):
-    """Store a whole tile's result, or a part's for `merge`."""
-    # Read again, so that the loops above need not keep these in registers.
-    first_token, query_len = tl.load(item, volatile=True), tl.load(item + 1, volatile=True)
-    first_row, part = tl.load(item + 4, volatile=True), tl.load(item + 7, volatile=True)
-    row = first_row + tl.arange(0, T.rows)
-    is_row = row < query_len * L.group
-    total = tl.where(total > 0, total, 1.0)
-    result = weighted * (scale / total)[:, None]
-    if part < 0:
-        store_output(out, result, first_token, row, is_row, tl.program_id(0) % L.kv_heads, L)
-    else:
-        results, log_totals = partials
-        place = tl.program_id(0) * T.rows + tl.arange(0, T.rows)
-        column = tl.arange(0, L.dim_block)[None, :]
-        mask = is_row[:, None] & (column < L.dim)
-        tl.store(results + place[:, None] * L.dim + column, result, mask=mask)
-        tl.store(log_totals + place, top + tl.log2(total), mask=is_row)
-
-
-@triton.jit
-def store_output(out, result, first_token, row, is_row, kv_head, L: tl.constexpr):
-    token, head = (first_token + row // L.group).to(tl.int64), kv_head * L.group + row % L.group
-    column = tl.arange(0, L.dim_block)[None, :]
-    target = out + (token * (L.kv_heads * L.group) + head)[:, None] * L.dim + column
-    tl.store(target, result.to(out.dtype.element_ty), mask=is_row[:, None] & (column < L.dim))
+    return _accumulate(state, tile, low, high, L, T, True)
 
 
 @triton.jit
 def _accumulate(state, tile, low, high, L: tl.constexpr, T: tl.constexpr, MASKED: tl.constexpr):
     """Fold the keys from `low` to `high` into the softmax's state."""
     weighted, top, total = state
-    q, q_rope, position, scale, keys, values, pages = tile
-    next_page = tl.load(pages + _clamped(low, high, T) // L.page_size)
+    q, q_rest, position, scale, keys, rests, values, pages, kv_head = tile
+    in_block = tl.arange(0, T.keys)
+    next_page = _pages_of(pages, low + in_block, high, L)
     for start in range(low, high, T.keys):
-        read_at = (
-            _clamped(start, high, T) if MASKED else (start + tl.arange(0, T.keys)).to(tl.uint32)
-        )
-        page, offset = next_page.to(tl.int64), (read_at % L.page_size).to(tl.int64)
+        # Where blocks are whole pages, a row's place in its page never changes.
+        offset = ((start if T.keys % L.page_size else low) + in_block).to(tl.uint32) % L.page_size
+        # What lies past the end may not be finite.
+        page, exists = next_page, in_block < high - start if MASKED else None
         # Fetched a step ahead by hand. Left to the compiler, it would take up a pipeline stage.
-        next_page = tl.load(pages + _clamped(start + T.keys, high, T) // L.page_size)
+        next_page = _pages_of(pages, start + T.keys + in_block, high, L)
 
-        key = keys + (page * L.key_page_stride + offset * L.key_token_stride)
-        k = _load_cached(key, L.dim, L.dim_block, q.dtype)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if L.rope:
-            k_rope = _load_cached(key + L.dim, L.rope, L.rope_block, q.dtype)
-            scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
-        scores, to_log2 = _shape_scores(scores, scale, position, L)
+        key = cache_rows(keys, page, offset, kv_head, tl.constexpr(L.key_strides))
+        k = _load_cached(key, exists, L.dim, L.dim_block, q.dtype)
+        products = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if L.rest:
+            rest = cache_rows(rests, page, offset, kv_head, tl.constexpr(L.rest_strides))
+            k_rest = _load_cached(rest, exists, L.rest, L.rest_block, q.dtype)
+            products = tl.dot(q_rest, tl.trans(k_rest), products, input_precision="ieee")
+        scores, to_log2 = softmax.shape_scores(products, scale, position, L)
         if MASKED:
-            column = tl.arange(0, T.keys)[None, :]
-            visible = column <= (tl.minimum(position, high - 1) - start)[:, None]
-            if L.window:
-                visible &= column >= (first_visible(position, L.window, L.chunked) - start)[:, None]
-            scores = tl.where(visible, scores, float("-inf"))
+            scores = softmax.mask_scores(scores, position, start, in_block, high, L)
+        weights, decay, top, total = softmax.weigh(scores, to_log2, top, total)
 
-        new_top = tl.maximum(top, tl.max(scores, 1) * to_log2)
-        weights, decay = tl.exp2(scores * to_log2 - new_top[:, None]), tl.exp2(top - new_top)
-        if L.rope:
+        if L.latent:
             v = k
         else:
-            value = values + (page * L.value_page_stride + offset * L.value_token_stride)
-            v = _load_cached(value, L.dim, L.dim_block, q.dtype)
+            value = cache_rows(values, page, offset, kv_head, tl.constexpr(L.value_strides))
+            v = _load_cached(value, exists, L.value_dim, L.value_block, q.dtype)
         weighted = tl.dot(weights.to(q.dtype), v, weighted * decay[:, None], input_precision="ieee")
-        top, total = new_top, total * decay + tl.sum(weights, 1)
     return weighted, top, total
 
 
 @triton.jit
-def _clamped(start, high, T: tl.constexpr):
-    """A block's positions. Past the end it repeats the last: what lies there may not be finite."""
-    return tl.minimum(start + tl.arange(0, T.keys), tl.maximum(high - 1, 0)).to(tl.uint32)
+def _pages_of(pages, positions, high, L: tl.constexpr):
+    return tl.load(pages + positions.to(tl.uint32) // L.page_size, mask=positions < high, other=0)
 
 
 @triton.jit
-def _shape_scores(scores, scale, position, L: tl.constexpr):
-    """The scores, and a factor to base 2 that is kept apart to fuse with the exponent's shift."""
-    if L.soft_cap > 0:
-        tanh = 1 - 2 / (1 + tl.exp2(scores * (2 * LOG2_E / L.soft_cap * scale)))
-        scores, scale = tanh, L.soft_cap
-    if L.temperature_len:
-        past = tl.maximum(position, L.temperature_len).to(tl.float32)
-        scores *= (tl.log2(past) / tl.log2(tl.full((), L.temperature_len, tl.float32)))[:, None]
-    return scores, scale * LOG2_E
-
-
-@triton.jit
-def _load_cached(rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr):
+def _load_cached(rows, exists, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr):
     column = tl.arange(0, BLOCK)[None, :]
-    if WIDTH < BLOCK:
+    if exists is not None:
+        tile = load_rows(rows, exists, WIDTH, BLOCK)
+    elif WIDTH < BLOCK:
         tile = tl.load(rows[:, None] + column, mask=column < WIDTH, other=0.0)
     else:
         tile = tl.load(rows[:, None] + column)
-    if tile.dtype == tl.float8e5:
-        tile = tile.to(tl.float16)  # Triton's direct way to bfloat16 does not assemble before SM90
     return tile.to(DTYPE)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from attnreg import AttentionSpec, KVCache
-from attnreg_backends.triton.tiling import LEAST_DOT, ceil_power_of_2
+from attnreg_backends.triton.tiling import key_pieces, tile_side
 
 
 @dataclass(frozen=True)
@@ -15,35 +15,43 @@ class Layer:
 
     Attributes:
         group: Query heads a KV head.
-        dim: The width of a value, and of the part of a key that is not `rope`.
-        rope: For latent attention, the rest of a key. The value is then the key's first part.
-        dim_block: `dim` as a tile's side; `rope_block` likewise.
+        dim: The width of a key's first piece. A tile's side is a power of two, so a key of
+            another width is multiplied in two pieces.
+        rest: The width of the second piece.
+        dim_block: `dim` as a tile's side; `rest_block` and `value_block` likewise.
+        latent: Whether the value is the key's first piece.
         limit: For an fp8 cache, its largest value.
+        is_aligned: Whether its rows and their pieces are whole multiples of 16 bytes apart.
+        key_strides: Between pages, tokens and heads; the other strides likewise.
     """
 
     kv_heads: int
     group: int
     dim: int
     dim_block: int
-    rope: int
-    rope_block: int
+    rest: int
+    rest_block: int
+    value_dim: int
+    value_block: int
+    latent: bool
     window: int
     chunked: bool
     soft_cap: float
     temperature_len: int
     limit: float
     page_size: int
-    key_page_stride: int
-    key_token_stride: int
-    key_head_stride: int
-    value_page_stride: int
-    value_token_stride: int
-    value_head_stride: int
+    is_aligned: bool
+    key_strides: tuple[int, ...]
+    rest_strides: tuple[int, ...]
+    value_strides: tuple[int, ...]
 
 
-def layer_of(spec: AttentionSpec, cache: KVCache) -> Layer:
-    keys = cache.keys
-    return _layer(spec, keys.dtype, keys.shape[1], keys.stride(), cache.values.stride())
+def layer_of(spec: AttentionSpec, cache: KVCache, rests: torch.Tensor | None = None) -> Layer:
+    """`rests` holds the keys' second pieces, if they are apart from `cache.keys`."""
+    keys, values = cache.keys, cache.values
+    strides = (keys.stride(), (keys if rests is None else rests).stride(), values.stride())
+    rest = 0 if rests is None else rests.shape[3]
+    return _layer(spec, keys.dtype, keys.shape[1], rest, values.shape[3], strides)
 
 
 @functools.lru_cache(maxsize=256)
@@ -51,23 +59,28 @@ def _layer(
     spec: AttentionSpec,
     dtype: torch.dtype,
     page_size: int,
-    key_strides: tuple[int, ...],
-    value_strides: tuple[int, ...],
+    rest: int,
+    value_dim: int,
+    strides: tuple[tuple[int, ...], ...],
 ) -> Layer:
-    rope = spec.key_dim - spec.value_dim
+    dim, rest = (spec.key_dim - rest, rest) if rest else key_pieces(spec)
+    steps = (dim, rest, value_dim, *(stride for each in strides for stride in each[:3]))
     return Layer(
         spec.cache_heads,
         spec.num_heads // spec.cache_heads,
-        spec.value_dim,
-        max(LEAST_DOT, ceil_power_of_2(spec.value_dim)),
-        rope,
-        max(LEAST_DOT, ceil_power_of_2(rope)),
+        dim,
+        tile_side(dim),
+        rest,
+        tile_side(rest),
+        value_dim,
+        tile_side(value_dim),
+        bool(spec.latent),
         spec.window or 0,
         spec.chunked,
         float(spec.soft_cap or 0),
         spec.temperature_len or 0,
         torch.finfo(dtype).max if dtype.itemsize == 1 else 0.0,
         page_size,
-        *key_strides[:3],
-        *value_strides[:3],
+        not any(each * dtype.itemsize % 16 for each in steps),
+        *(each[:3] for each in strides),
     )

@@ -6,142 +6,174 @@ import torch
 import triton
 import triton.language as tl
 
-from attnreg import AttentionSpec, Step, StepShape
+from attnreg import AttentionSpec, Config, Step, StepShape
 from attnreg_backends.triton.launch import await_inputs, launch
-from attnreg_backends.triton.tiling import ITEM_FIELDS, Tiling
+from attnreg_backends.triton.prefixes import find_groups, group_of
+from attnreg_backends.triton.tiling import GROUP_FIELDS, ITEM_FIELDS, Tiling, work_list_rows
 
-# A work list is a table of rows of this many int32s. Row 0 holds the number of items and the
-# number of split tiles. A row for each possible split tile follows, and then the items.
+# A work list is a table of rows of this many int32s. Row 0 holds the number of items, the number
+# of split tiles, and a persistent kernel's counter. The split tiles follow, and then the items.
+#
+#   A split tile:     first token, query length, length, first row, first slot, parts
+#   An item:          first token, query length, length, table row, first row, keys from, to, slot
+#   A prefix's item:  first member, members, -1, table row, first row, keys from, to, part
+#
+# A slot is a place for a partial result, and a tile that is whole has -1. The members of a group
+# that shares a prefix are consecutive split tiles, whose first slots take the prefix's parts.
 FIELDS = tl.constexpr(ITEM_FIELDS)
-_BLOCK = 256
+_BLOCK = tl.constexpr(256)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Which query lengths a list takes, and what decides their key ranges."""
+    """What decides a tile's keys."""
 
-    shortest: int
-    longest: int
     group: int
     window: int
     chunked: bool
 
 
 class WorkList:
-    """The items of the requests whose query lengths are in `lengths`, under one tiling.
+    """The items of the requests that one tiling takes.
 
     Long requests are split into parts of about equal work, so that one cannot hold up the rest.
-    Parts come first in the list, and a part's place there is also its place in the scratch memory.
+    Shared prefixes come first in the list, then parts, then whole tiles.
     """
 
     def __init__(
-        self,
-        tiling: Tiling,
-        lengths: range,
-        spec: AttentionSpec,
-        rows: int,
-        device: torch.device,
+        self, tiling: Tiling, spec: AttentionSpec, config: Config, device: torch.device
     ) -> None:
-        self.tiling, self.lengths, self._spec = tiling, lengths, spec
-        self._group = spec.num_heads // spec.cache_heads
-        self.table = torch.zeros((rows, FIELDS.value), dtype=torch.int32, device=device)
-        self.items = self.table[1 + tiling.target :]
+        self.tiling = tiling
+        self._rule = Rule(spec.num_heads // spec.cache_heads, spec.window or 0, spec.chunked)
+        rows = work_list_rows(tiling, config, spec)
+        self.table = torch.zeros((rows, ITEM_FIELDS), dtype=torch.int32, device=device)
+        self.items = self.table[1 + tiling.split_tiles :]
+        self._groups = self.table.new_zeros((tiling.sharers, GROUP_FIELDS))
 
     def max_tiles(self, shape: StepShape) -> int:
-        rows, longest = self.tiling.rows, min(shape.max_query_len, self.lengths[-1])
-        requests = min(shape.requests, shape.tokens // self.lengths[0])
+        tiling, group = self.tiling, self._rule.group
+        requests = min(shape.requests, shape.tokens // tiling.shortest)
         return min(
-            requests * -(-longest * self._group // rows),
-            requests + shape.tokens * self._group // rows,
+            requests * -(-min(shape.max_query_len, tiling.longest) * group // tiling.rows),
+            requests + shape.tokens * group // tiling.rows,
         )
 
     def may_split(self, shape: StepShape) -> bool:
-        return shape.max_seq_len >= 2 * self.tiling.least_span
+        return shape.max_seq_len >= 2 * self.tiling.least_span or self._may_share(shape)
 
     def max_items(self, shape: StepShape) -> int:
+        """Apart from those of shared prefixes, which are fewer than the requests."""
         return self.max_tiles(shape) + self.may_split(shape) * self.tiling.target
 
-    def build(self, step: Step) -> None:
-        device, tiling, spec = step.device, self.tiling, self._spec
-        launch(
-            _schedule,
-            step.shape.requests,
-            self.table,
-            self.items,
-            (device.query_starts, device.seq_lens),
-            step.shape.requests,
-            Rule(self.lengths[0], self.lengths[-1], self._group, spec.window or 0, spec.chunked),
-            tiling,
-            _BLOCK,
-        )
+    def build(self, step: Step, page_size: int) -> None:
+        device, requests = step.device, step.shape.requests
+        if shares := self._may_share(step.shape):
+            self.find_groups(step, page_size)
+        lengths = (device.query_starts, device.seq_lens)
+        arguments = (lengths, self._groups, requests, int(shares), self._rule, self.tiling)
+        launch(_schedule, requests, self.table, self.items, *arguments)
+
+    def _may_share(self, shape: StepShape) -> bool:
+        prefix = self.tiling.prefix
+        fits = 2 <= shape.requests <= self.tiling.sharers
+        return prefix is not None and fits and shape.max_seq_len > prefix.least_span
+
+    def find_groups(self, step: Step, page_size: int) -> None:
+        if (prefix := self.tiling.prefix) and step.shape.requests <= self.tiling.sharers:
+            find_groups(self._groups, step, page_size, prefix.least_span)
 
 
-@triton.jit(do_not_specialize=["requests"])
+@triton.jit(do_not_specialize=["requests", "shares"])
 def _schedule(
     table,
     items,
     lengths,
+    found,
     requests,
+    shares,
     R: tl.constexpr,
     T: tl.constexpr,
-    BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """One program a request. Each sums over all requests for itself, to need no second launch."""
     await_inputs(OVERLAP)
-    request = tl.program_id(0)
-    work = tl.zeros((BLOCK,), tl.int64)
-    for start in range(0, requests, BLOCK):
-        tiles, span = _measure(lengths, start + tl.arange(0, BLOCK), requests, R, T)
-        work += tiles.to(tl.int64) * span
+    request, groups = tl.program_id(0), (found, shares != 0)
+    work = tl.zeros((_BLOCK,), tl.int64)
+    for start in range(0, requests, _BLOCK):
+        other = start + tl.arange(0, _BLOCK)
+        tiles, span, _, prefix, led = _measure(lengths, groups, other, requests, R, T)
+        work += tiles.to(tl.int64) * span + led.to(tl.int64) * prefix
     total = tl.maximum(tl.sum(work), 1)
-    own_tiles, own_span = _measure(lengths, request, requests, R, T)
+    own_tiles, own_span, own_leader, own_prefix, own_led = _measure(
+        lengths, groups, request, requests, R, T
+    )
+
+    # Counts over all requests, and over those that go before this one. Longer requests' items go
+    # first, so that the device finishes on short ones. Tiles and slots go group by group.
+    prefix_items, parts, wholes, split_tiles = 0, 0, 0, 0
+    first_prefix_item, first_part, first_whole, first_tile, first_slot = 0, 0, 0, 0, 0
+    for start in range(0, requests, _BLOCK):
+        other = start + tl.arange(0, _BLOCK)
+        tiles, span, leader, prefix, led = _measure(lengths, groups, other, requests, R, T)
+        each, shared = _parts(span, total, T), tl.where(prefix > 0, _parts(prefix, total, T), 0)
+        divided, split = tl.where(each > 1, tiles, 0), tl.where(each + shared > 1, tiles, 0)
+        is_longer = tl.where(span == own_span, other < request, span > own_span).to(tl.int32)
+        is_earlier = tl.where(leader == own_leader, other < request, leader < own_leader)
+        is_earlier = is_earlier.to(tl.int32)
+        parts += tl.sum(divided * each)
+        wholes += tl.sum(tiles - divided)
+        split_tiles += tl.sum(split)
+        first_part += tl.sum(divided * each * is_longer)
+        first_whole += tl.sum((tiles - divided) * is_longer)
+        first_tile += tl.sum(split * is_earlier)
+        first_slot += tl.sum(split * (each + shared) * is_earlier)
+        if T.prefix is not None:
+            prefix_items += tl.sum(led * shared)
+            first_prefix_item += tl.sum(led * shared * is_earlier)
+    _store_row(table, (prefix_items + parts + wholes, split_tiles, 0), request == 0)
+
     own_parts = _parts(own_span, total, T)
-
-    # Counts over all requests, and over those that go before this one: the longer ones, so that
-    # the device finishes on short items.
-    all_parts, all_split, all_whole = 0, 0, 0
-    parts_before, split_before, whole_before = 0, 0, 0
-    for start in range(0, requests, BLOCK):
-        other = start + tl.arange(0, BLOCK)
-        tiles, span = _measure(lengths, other, requests, R, T)
-        parts = _parts(span, total, T)
-        split = tl.where(parts > 1, tiles, 0)
-        before = tl.where(span == own_span, other < request, span > own_span).to(tl.int32)
-        all_parts += tl.sum(split * parts)
-        all_split += tl.sum(split)
-        all_whole += tl.sum(tiles - split)
-        parts_before += tl.sum(split * parts * before)
-        split_before += tl.sum(split * before)
-        whole_before += tl.sum((tiles - split) * before)
-    if request == 0:
-        tl.store(table, all_parts + all_whole)
-        tl.store(table + 1, all_split)
-
-    first = tl.where(own_parts > 1, parts_before, all_parts + whole_before)
+    own_shared = tl.where(own_prefix > 0, _parts(own_prefix, total, T), 0)
+    slots = own_parts + own_shared
+    first_item = prefix_items + tl.where(own_parts > 1, first_part, parts + first_whole)
     query_starts, seq_lens = lengths
     first_token = tl.load(query_starts + request)
     query_len = tl.load(query_starts + request + 1) - first_token
     seq_len = tl.load(seq_lens + request)
     table_row = tl.where(seq_len > 0, request, 0)  # padding may have none, and reads no key
-    for start in range(0, own_tiles * own_parts, BLOCK):
-        index = start + tl.arange(0, BLOCK)
+    for start in range(0, own_tiles * own_parts, _BLOCK):
+        index = start + tl.arange(0, _BLOCK)
         wanted = index < own_tiles * own_parts
+        tile, part = index // own_parts, index % own_parts
         # A request's last tile sees the most keys, so it goes first.
-        first_row = (own_tiles - 1 - index // own_parts) * T.rows
-        part = index % own_parts
-        low, high = _key_range(first_row, query_len, seq_len, part, own_parts, R, T)
-        rank = tl.where(own_parts > 1, part, -1)
-        item = (first_token, query_len, seq_len, table_row, first_row, low, high, rank)
-        _store_row(items + (first + index) * FIELDS, item, wanted)
-        tile = (first_token, query_len, first_row, first + index, own_parts)
-        row = 1 + split_before + index // own_parts
-        _store_row(table + row * FIELDS, tile, wanted & (rank == 0))
+        first_row = (own_tiles - 1 - tile) * T.rows
+        low, high = _seen_keys(first_row, query_len, seq_len, R, T)
+        low, high = _part_of(tl.maximum(low, own_prefix), high, part, own_parts, T)
+        slot = tl.where(slots > 1, first_slot + tile * slots + own_shared + part, -1)
+        item = (first_token, query_len, seq_len, table_row, first_row, low, high, slot)
+        _store_row(items + (first_item + index) * FIELDS, item, wanted)
+        row = (first_token, query_len, seq_len, first_row, first_slot + tile * slots, slots)
+        is_first = wanted & (part == 0) & (slot >= 0)
+        _store_row(table + (1 + first_tile + tile) * FIELDS, row, is_first)
+
+    if T.prefix is not None:
+        members = group_of(groups, request, request < requests)[1]
+        for start in range(0, own_led * own_shared, _BLOCK):
+            index = start + tl.arange(0, _BLOCK)
+            # Tiles that read the same keys run side by side, to find them in the L2.
+            part, first_row = index // own_led, index % own_led * T.prefix.rows
+            low, high = _part_of(0, own_prefix, part, own_shared, T)
+            shared_item = (first_tile, members, -1, request, first_row, low, high, part)
+            place = items + (first_prefix_item + index) * FIELDS
+            _store_row(place, shared_item, index < own_led * own_shared)
 
 
 @triton.jit
-def _measure(lengths, request, requests, R: tl.constexpr, T: tl.constexpr):
-    """A request's tiles, and about how many keys each sees. Another list's request has none."""
+def _measure(lengths, groups, request, requests, R: tl.constexpr, T: tl.constexpr):
+    """A request's tiles, and about how many keys of its own each sees. Another list's has none.
+
+    Then its group's leader, its shared prefix, and the prefix's tiles if it is that leader.
+    """
     query_starts, seq_lens = lengths
     exists = request < requests
     end = tl.load(query_starts + request + 1, mask=exists, other=0)
@@ -149,8 +181,14 @@ def _measure(lengths, request, requests, R: tl.constexpr, T: tl.constexpr):
     span = tl.maximum(tl.load(seq_lens + request, mask=exists, other=0) - query_len // 2, 0)
     if R.window:
         span = tl.minimum(span, R.window)
-    ours = (query_len >= R.shortest) & (query_len <= R.longest)
-    return tl.where(ours, tl.cdiv(query_len * R.group, T.rows), 0), span
+    ours = (query_len >= T.shortest) & (query_len <= T.longest)
+    tiles = tl.where(ours, tl.cdiv(query_len * R.group, T.rows), 0)
+    leader, prefix, led = request, 0 * request, 0 * request
+    if T.prefix is not None:
+        leader, members, prefix = group_of(groups, request, exists)
+        is_leader = (leader == request) & (prefix > 0)
+        led = tl.where(is_leader, tl.cdiv(members * T.slot_rows, T.prefix.rows), 0)
+    return tiles, span - prefix, leader, prefix, led
 
 
 @triton.jit
@@ -161,15 +199,19 @@ def _parts(span, total, T: tl.constexpr):
 
 
 @triton.jit
-def _key_range(first_row, query_len, seq_len, part, parts, R: tl.constexpr, T: tl.constexpr):
-    """The keys of one part of a tile. Padding has no length, and so gets none."""
+def _seen_keys(first_row, query_len, seq_len, R: tl.constexpr, T: tl.constexpr):
+    """The keys that any row of a tile sees. Padding has no length, and so gets none."""
     context = seq_len - query_len
-    start = first_visible(tl.maximum(context + first_row // R.group, 0), R.window, R.chunked)
-    end = tl.minimum(context + (first_row + T.rows - 1) // R.group + 1, seq_len)
-    end = tl.maximum(end, start)
-    blocks = tl.cdiv(end - start, T.keys).to(tl.int64)
-    low = start + (blocks * part // parts).to(tl.int32) * T.keys
-    return low, tl.minimum(start + (blocks * (part + 1) // parts).to(tl.int32) * T.keys, end)
+    low = first_visible(tl.maximum(context + first_row // R.group, 0), R.window, R.chunked)
+    high = tl.minimum(context + (first_row + T.rows - 1) // R.group + 1, seq_len)
+    return low, tl.maximum(high, low)
+
+
+@triton.jit
+def _part_of(low, high, part, parts, T: tl.constexpr):
+    blocks = tl.cdiv(high - low, T.keys).to(tl.int64)
+    first, end = (blocks * part // parts).to(tl.int32), (blocks * (part + 1) // parts).to(tl.int32)
+    return low + first * T.keys, tl.minimum(low + end * T.keys, high)
 
 
 @triton.jit
@@ -182,6 +224,12 @@ def first_visible(position, WINDOW: tl.constexpr, CHUNKED: tl.constexpr):
     else:
         first = position * 0
     return first
+
+
+@triton.jit
+def read_row(row, AGAIN: tl.constexpr = False):
+    """A row's fields. Reading them `AGAIN` after a loop spares it the registers to keep them."""
+    return [tl.load(row + field, volatile=AGAIN) for field in (0, 1, 2, 3, 4, 5, 6, 7)]
 
 
 @triton.jit

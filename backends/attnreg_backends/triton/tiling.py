@@ -1,6 +1,6 @@
 """Tile sizes and scratch memory. The plugin's report reads this, so it imports no kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from attnreg import AttentionSpec, Config, Device
@@ -9,11 +9,16 @@ LEAST_DOT = 16
 """The smallest side of a matrix product in Triton."""
 ITEM_FIELDS = 8
 """The int32s in a row of a work list."""
-STAGES = 3
-"""The depth of the inner loop's pipeline."""
+GROUP_FIELDS = 5
+"""The int32s that say with whom a request shares a prefix."""
+MOST_SHARERS = 1024
+"""Shared prefixes are looked for in decodes of up to so many requests."""
 
+_ANY_LENGTH = 2**30
+_STAGES = 3
 _SHARED_KIB = {80: 163, 90: 227, 100: 227, 103: 227}
 _LEAST_SHARED_KIB = 99
+_OUTPUT_STAGING = 17 * 1024
 # What a multiprocessor must have in flight for the device to reach its memory's bandwidth.
 _BYTES_IN_FLIGHT = 128 * 1024
 
@@ -25,82 +30,113 @@ class Tiling:
     Attributes:
         rows: Query rows a tile. A row is one token's one head; a tile's rows share a KV head.
         keys: Keys a step of the inner loop.
+        stages: The depth of that loop's pipeline.
         target: How many items a KV head fill the device. There are never more parts than this.
         least_span: No part has fewer keys than about this.
+        slot_rows: The most rows of a tile that a request can have.
+        shortest: It takes the requests with query lengths from this to `longest`.
+        prefix: The tiles for a prefix that requests share, if those are looked for.
+        sharers: The most requests among which they are.
+        fallback: Set for Hopper's persistent kernel: the tiles for rows that it cannot copy.
+        registers: What a thread may use, if that is not left to the compiler.
+        query_stages: How many items' queries the persistent kernel holds.
     """
 
     rows: int
     keys: int
     warps: int
+    stages: int
     target: int
     least_span: int
+    slot_rows: int
+    shortest: int = 1
+    longest: int = _ANY_LENGTH
+    prefix: "Tiling | None" = None
+    sharers: int = 0
+    fallback: "Tiling | None" = None
+    registers: int = 0
+    query_stages: int = 1
+
+    @property
+    def split_tiles(self) -> int:
+        """The most tiles that can need merging."""
+        return self.target // 2 + self.sharers
 
     def partial_floats(self, spec: AttentionSpec) -> int:
         """Room for each part's output and log-sum."""
-        return self.target * spec.cache_heads * self.rows * (spec.value_dim + 1)
+        rows = (self.target + 2 * self.sharers) * self.slot_rows
+        rows += self.target * self.prefix.rows if self.prefix else 0
+        return rows * spec.cache_heads * (spec.value_dim + 1)
 
 
 class Tilings(NamedTuple):
-    """One tiling for each kind of work.
+    """The tilings of one layer.
 
     Attributes:
-        decode: For decode steps, which memory bounds: few programs, each with deep loads.
-        crowded: In place of `decode`, where that would end in a thin second or third wave. Its
-            programs are half as deep, so that all run at once.
-        short: For the decodes of a mixed step. Most of that grid is idle, so programs are light.
-        long: For prefills, which arithmetic bounds.
-        longest: In place of `long`, for steps so large that taller tiles still fill the device.
+        decodes: For decode steps, which memory bounds. The first has few programs, each with deep
+            loads, and each of the others has more and lighter ones.
+        mixed: For the other steps. Each request goes to the one that takes its query length.
     """
 
-    decode: Tiling
-    crowded: Tiling
-    short: Tiling
-    long: Tiling
-    longest: Tiling
+    decodes: tuple[Tiling, ...]
+    mixed: tuple[Tiling, ...]
+
+    def for_decode(self, tiles: int) -> Tiling:
+        deep, light = self.decodes[0], self.decodes[-1]
+        return deep if tiles <= deep.target else light
 
 
 def tilings(config: Config, spec: AttentionSpec) -> Tilings:
-    decode_rows = ceil_power_of_2(config.query_len * spec.num_heads // spec.cache_heads)
-    decode_rows = min(max(decode_rows, LEAST_DOT), 64)
+    group = spec.num_heads // spec.cache_heads
+    rows = min(tile_side(config.query_len * group), 64)
     if config.device.platform == "cpu":
         # The interpreter pays by the operation. Small spans make short requests split too.
-        short, long = (Tiling(rows, 32, 4, target=4, least_span=32) for rows in (decode_rows, 64))
-        return Tilings(short, short, short, long, long)
-
-    fit = _Fit(config, spec)
-    decode, long = fit.for_memory(decode_rows, most_keys=128), fit.for_arithmetic(128)
-    # Measured on Hopper alone, where four warp groups hide each other's softmax.
-    is_worth_it = config.device.capability == 90 and (long.rows, fit.width) == (128, 128)
+        short, long = (Tiling(each, 32, 4, 1, 4, 32, each) for each in (rows, 64))
+        decodes = [(short, long)]
+    else:
+        fit = _Fit(config, spec)
+        deep = fit.for_memory(rows, most_keys=128)
+        light = fit.for_memory(rows, most_keys=max(LEAST_DOT, deep.keys // 2))
+        light = light if light.target > deep.target and not spec.latent else deep
+        decodes = [(each, fit.beside(each)) for each in dict.fromkeys((deep, light))]
+        # Most of the grid for a mixed step's decodes is idle, so its programs are light.
+        short, long = fit.for_memory(rows, most_keys=32), fit.for_arithmetic(128)
+        long = fit.persistent(long) or long
+    boundary = max(config.query_len, short.rows // group)
+    mixed = (replace(long, shortest=boundary + 1), replace(short, longest=boundary))
     return Tilings(
-        decode,
-        fit.for_memory(decode_rows, most_keys=max(LEAST_DOT, decode.keys // 2)),
-        fit.for_memory(decode_rows, most_keys=32),
-        long,
-        fit.for_arithmetic(256) if is_worth_it else long,
+        tuple(_for_decodes(*each, config, spec) for each in decodes),
+        (long,) if long.fallback else mixed,
     )
+
+
+def _for_decodes(tiling: Tiling, prefix: Tiling, config: Config, spec: AttentionSpec) -> Tiling:
+    rows = config.query_len * spec.num_heads // spec.cache_heads
+    tiling = replace(tiling, longest=config.query_len, slot_rows=min(rows, tiling.rows))
+    # A window moves with each request, and a prefix's tile must hold at least two of them.
+    if spec.window or config.max_seqs < 2 or rows > min(tiling.rows, prefix.rows // 2):
+        return tiling
+    return replace(tiling, prefix=prefix, sharers=min(config.max_seqs, MOST_SHARERS))
 
 
 def workspace_bytes(config: Config, spec: AttentionSpec) -> int:
     """The tilings run in turn, so they share their scratch memory."""
-    return 4 * max(tiling.partial_floats(spec) for tiling in tilings(config, spec))
-
-
-def query_lengths(config: Config, spec: AttentionSpec) -> tuple[range, ...]:
-    """For each of the `Tilings`, the query lengths of the requests that it takes."""
-    tile_tokens = tilings(config, spec).short.rows * spec.cache_heads // spec.num_heads
-    boundary = max(config.query_len, tile_tokens) + 1
-    return (range(1, boundary),) * 3 + (range(boundary, 2**30),) * 2
+    decodes, mixed = tilings(config, spec)
+    return 4 * max(tiling.partial_floats(spec) for tiling in decodes + mixed)
 
 
 def work_list_rows(tiling: Tiling, config: Config, spec: AttentionSpec) -> int:
-    """Room for a count, the split tiles, their parts, and the tiles of the largest step."""
-    rows = config.step_tokens * (spec.num_heads // spec.cache_heads)
-    return 1 + 2 * tiling.target + config.max_seqs + 1 + rows // tiling.rows
+    """Room for the counts, the split tiles, their parts, and the largest step's tiles."""
+    tokens = min(config.step_tokens, (config.max_seqs + 1) * tiling.longest)
+    tiles = config.max_seqs + 1 + tokens * (spec.num_heads // spec.cache_heads) // tiling.rows
+    return 1 + tiling.split_tiles + tiling.target + tiling.sharers + tiles
 
 
 def metadata_bytes(config: Config, spec: AttentionSpec) -> int:
-    return (
-        4 * ITEM_FIELDS * sum(work_list_rows(each, config, spec) for each in tilings(config, spec))
+    decodes, mixed = tilings(config, spec)
+    return 4 * sum(
+        ITEM_FIELDS * work_list_rows(each, config, spec) + GROUP_FIELDS * each.sharers
+        for each in decodes + mixed
     )
 
 
@@ -110,39 +146,74 @@ def fits(config: Config, spec: AttentionSpec) -> bool:
     return fit.shared(LEAST_DOT, LEAST_DOT) <= fit.room
 
 
+def key_pieces(spec: AttentionSpec) -> tuple[int, int]:
+    """The widths of the two pieces in which a key is multiplied. The second may be 0."""
+    if spec.latent:
+        return spec.latent.rank, spec.latent.rope_dim
+    half = tile_side(spec.key_dim) // 2
+    saves_work = half >= LEAST_DOT and tile_side(spec.key_dim - half) < half
+    return (half, spec.key_dim - half) if saves_work else (spec.key_dim, 0)
+
+
 class _Fit:
     """Cuts tiles down to one GPU's shared memory and registers."""
 
     def __init__(self, config: Config, spec: AttentionSpec) -> None:
         self._device, self._heads = config.device, spec.cache_heads
         self._is_exact = config.dtype == "float32"
+        self._is_plain = not (self._is_exact or config.fp8_kv or spec.latent)
         # On SM10x, taller tiles keep more copies of a latent, and how many depends on the compiler.
         self._most_rows = 32 if spec.latent and config.device.capability // 10 == 10 else 256
-        self.width = max(LEAST_DOT, ceil_power_of_2(spec.value_dim))
-        rope = spec.key_dim - spec.value_dim
+        self.width = tile_side(spec.value_dim)
         item_bytes = 4 if self._is_exact else 2
-        self._query_bytes = (self.width + (rope and ceil_power_of_2(rope))) * item_bytes
-        self._key_bytes = self._query_bytes * (1 if spec.latent else 2)
+        self._query_bytes = sum(tile_side(each) for each in key_pieces(spec) if each) * item_bytes
+        self._key_bytes = self._query_bytes + (0 if spec.latent else self.width * item_bytes)
+        self._is_fp8 = config.fp8_kv
         self.room = shared_bytes(config.device)
 
     def for_memory(self, rows: int, most_keys: int) -> Tiling:
-        rows, keys = self._sides(rows, most_keys)
-        wanted = -(-_BYTES_IN_FLIGHT // ((STAGES - 1) * keys * self._key_bytes))
-        programs = min(wanted, self.room // self.shared(rows, keys), 4)
-        # A program that is alone on its multiprocessor has no neighbour to fill its gaps.
-        warps = 8 if programs == 1 and rows < 64 else self._warps(rows)
-        return Tiling(rows, keys, warps, self._items(programs), least_span=128)
+        rows, keys = self._sides(rows, most_keys, self.room)
+        in_flight = (_STAGES - 1) * keys * self._key_bytes
+        saved = in_flight // 2 * self._is_fp8
+        wanted = -(-_BYTES_IN_FLIGHT // (in_flight - saved))
+        # With the registers that the compiler takes, two programs of four warps fill the file.
+        programs = min(wanted, self.room // (self.shared(rows, keys) - saved), 2)
+        return Tiling(rows, keys, self._warps(rows), _STAGES, self._items(programs), 128, rows)
 
     def for_arithmetic(self, rows: int) -> Tiling:
-        rows, keys = self._sides(rows, 64)
-        return Tiling(rows, keys, self._warps(rows), self._items(1), least_span=512)
+        rows, keys = self._sides(rows, 64, self.room)
+        return Tiling(rows, keys, self._warps(rows), _STAGES, self._items(1), 512, rows)
 
-    def _sides(self, rows: int, keys: int) -> tuple[int, int]:
+    def beside(self, tiling: Tiling) -> Tiling:
+        """The tallest tiles that a program of `tiling` can run with the room that it has."""
+        room = self.room // max(1, tiling.target * self._heads // self._device.sm_count)
+        rows = min(16 * tiling.warps, 4096 * tiling.warps // self.width)
+        rows, keys = self._sides(rows, min(64, tiling.keys), room)
+        return replace(tiling, rows=rows, keys=keys, slot_rows=rows, least_span=256)
+
+    def persistent(self, fallback: Tiling) -> Tiling | None:
+        """Tiles for Hopper's own kernel, where it can serve the layer."""
+        is_hopper = (self._device.platform, self._device.capability) == ("cuda", 90)
+        if not (is_hopper and self._is_plain and self.width <= 256 and fallback.rows == 128):
+            return None
+        keys = 128 if self.width <= 128 else 64
+        queries = fallback.rows * self._query_bytes
+        spare = self.room - 2 * keys * self._key_bytes - _OUTPUT_STAGING
+        return replace(
+            fallback,
+            keys=keys,
+            stages=2,
+            query_stages=min(2, spare // queries),
+            registers=224 if self.width <= 128 else 232,
+            fallback=fallback,
+        )
+
+    def _sides(self, rows: int, keys: int, room: int) -> tuple[int, int]:
         # The accumulator must fit in registers, and float32, without tensor cores, takes far more.
         rows = min(rows, self._most_rows, (2048 if self._is_exact else 32_768) // self.width)
         rows = max(LEAST_DOT, rows)
         keys = min(keys, 32) if self._is_exact else keys
-        while self.shared(rows, keys) > self.room and max(rows, keys) > LEAST_DOT:
+        while self.shared(rows, keys) > room and max(rows, keys) > LEAST_DOT:
             rows, keys = (
                 (rows // 2, keys) if rows > 2 * keys or keys == LEAST_DOT else (rows, keys // 2)
             )
@@ -151,7 +222,7 @@ class _Fit:
     def shared(self, rows: int, keys: int) -> int:
         # Asynchronous products read their operands in place, which keeps one more stage alive.
         in_place = rows >= 64 and self._device.capability // 10 in (9, 10)
-        buffers = STAGES - 1 + in_place
+        buffers = _STAGES - 1 + in_place
         weights = 0 if in_place and rows >= 128 else rows * keys * 4
         return rows * self._query_bytes + buffers * keys * self._key_bytes + weights
 
@@ -167,6 +238,10 @@ def shared_bytes(device: Device) -> int:
     if device.platform == "rocm":
         return 64 * 1024
     return 1024 * _SHARED_KIB.get(device.capability, _LEAST_SHARED_KIB)
+
+
+def tile_side(width: int) -> int:
+    return max(LEAST_DOT, ceil_power_of_2(width))
 
 
 def ceil_power_of_2(number: int) -> int:

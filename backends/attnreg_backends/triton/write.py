@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from attnreg import AttentionCall, AttentionSpec, Step
+from attnreg import AttentionCall, AttentionSpec, KVCache, Step
 from attnreg_backends.triton.launch import await_inputs, launch
 from attnreg_backends.triton.layer import layer_of
 
@@ -16,18 +16,16 @@ def write_kv(step: Step, call: AttentionCall, spec: AttentionSpec) -> None:
     layer = layer_of(spec, call.cache)
     rows = max(1, _ELEMENTS_PER_PROGRAM // layer.dim_block)
     programs = -(-step.shape.tokens * layer.kv_heads // rows)
-    launch(
-        _write, programs, step.device.counts, step.slot_mapping, *kv_arguments(call), layer, rows
-    )
+    new, cache = new_argument(call.key, call.value), cache_argument(call.cache)
+    launch(_write, programs, step.device.counts, step.slot_mapping, new, cache, layer, rows)
 
 
-def kv_arguments(call: AttentionCall) -> tuple[object, ...]:
-    """The `new` and `cache` arguments of a kernel that calls `store_rows`."""
-    key, value, cache = call.key, call.value, call.cache
-    return (
-        (key, value, *key.stride()[:2], *value.stride()[:2]),
-        (cache.keys, cache.values, _scale(cache.key_scale), _scale(cache.value_scale)),
-    )
+def new_argument(key: torch.Tensor, value: torch.Tensor) -> tuple[object, ...]:
+    return key, value, *key.stride()[:2], *value.stride()[:2]
+
+
+def cache_argument(cache: KVCache) -> tuple[object, ...]:
+    return cache.keys, cache.values, _scale(cache.key_scale), _scale(cache.value_scale)
 
 
 def _scale(scale: float | torch.Tensor) -> tuple[object, ...]:
@@ -54,7 +52,7 @@ def store_rows(new, cache, slots, token, head, wanted, L: tl.constexpr):
     key, value, key_token_stride, key_head_stride, value_token_stride, value_head_stride = new
     keys, values, key_scale, value_scale = cache
     slot = tl.load(slots + token, mask=wanted, other=0)
-    page, offset = (slot // L.page_size).to(tl.int64), (slot % L.page_size).to(tl.int64)
+    page, offset = slot // L.page_size, slot % L.page_size
     token, head = token.to(tl.int64), head.to(tl.int64)
     key_scale, value_scale = (
         head_scale(key_scale, head[:, None]),
@@ -62,20 +60,26 @@ def store_rows(new, cache, slots, token, head, wanted, L: tl.constexpr):
     )
 
     source = key + token * key_token_stride + head * key_head_stride
-    target = keys + page * L.key_page_stride + offset * L.key_token_stride
-    target += head * L.key_head_stride
-    # Both loads go before either store, which the compiler would not move them past.
+    target = cache_rows(keys, page, offset, head, tl.constexpr(L.key_strides))
+    # The loads go before the stores, which the compiler would not move them past.
     first = load_rows(source, wanted, L.dim, L.dim_block)
-    if L.rope:
-        rope = load_rows(source + L.dim, wanted, L.rope, L.rope_block)
-        _store(target + L.dim, rope, wanted, key_scale, L.rope, L.limit)
-    else:
+    if L.rest:
+        rest = load_rows(source + L.dim, wanted, L.rest, L.rest_block)
+    if not L.latent:
         source = value + token * value_token_stride + head * value_head_stride
-        second = load_rows(source, wanted, L.dim, L.dim_block)
-        place = page * L.value_page_stride + offset * L.value_token_stride
-        place += head * L.value_head_stride
-        _store(values + place, second, wanted, value_scale, L.dim, L.limit)
+        second = load_rows(source, wanted, L.value_dim, L.value_block)
+        place = cache_rows(values, page, offset, head, tl.constexpr(L.value_strides))
+        _store(place, second, wanted, value_scale, L.value_dim, L.limit)
+    if L.rest:
+        _store(target + L.dim, rest, wanted, key_scale, L.rest, L.limit)
     _store(target, first, wanted, key_scale, L.dim, L.limit)
+
+
+@triton.jit
+def cache_rows(pages, page, offset, head, STRIDES: tl.constexpr):
+    """Where each token's row of one head starts."""
+    within = head.to(tl.int64) * STRIDES[2] + offset.to(tl.int64) * STRIDES[1]
+    return pages + within + page.to(tl.int64) * STRIDES[0]
 
 
 @triton.jit

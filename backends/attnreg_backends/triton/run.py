@@ -1,0 +1,105 @@
+"""Running a work list for one layer: the attention kernel, and the merge of what it split."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from attnreg import AttentionSpec, KVCache, Step
+from attnreg_backends.triton.attend import attend
+from attnreg_backends.triton.launch import launch
+from attnreg_backends.triton.layer import Layer, layer_of
+from attnreg_backends.triton.merge import merge
+from attnreg_backends.triton.schedule import WorkList
+from attnreg_backends.triton.tiling import ceil_power_of_2
+from attnreg_backends.triton.write import cache_argument, new_argument
+
+_ALIGNMENT = 16
+
+
+class Operands(NamedTuple):
+    """What one layer's attention reads and fills.
+
+    Attributes:
+        query: `[tokens, heads, key_dim]`.
+        out: `[tokens, heads, value_dim]`, contiguous.
+        lse: `[tokens, heads]` in float32, contiguous, for the natural log-sum-exp.
+        rests: The last columns of the keys, where `cache.keys` holds only the first.
+        new: In a decode, the keys and values that the kernel is to store before it attends.
+    """
+
+    query: torch.Tensor
+    cache: KVCache
+    out: torch.Tensor
+    sinks: torch.Tensor | None = None
+    lse: torch.Tensor | None = None
+    rests: torch.Tensor | None = None
+    new: tuple[torch.Tensor, torch.Tensor] | None = None
+
+
+class _Outputs(NamedTuple):
+    """Parts leave their normalised results in `partials`, beside their softmax's `log_totals`."""
+
+    out: torch.Tensor
+    lse: torch.Tensor | None
+    sinks: torch.Tensor | None
+    partials: torch.Tensor
+    log_totals: torch.Tensor
+
+
+class Attention:
+    """One work list, with the scratch memory for its parts."""
+
+    def __init__(
+        self, work: WorkList, spec: AttentionSpec, workspace: torch.Tensor, sm_count: int
+    ) -> None:
+        self.work, self._spec, self._sm_count = work, spec, sm_count
+        floats = workspace[: 4 * work.tiling.partial_floats(spec)].view(torch.float32)
+        rows = len(floats) // (spec.value_dim + 1)
+        self._scratch = floats[:-rows], floats[-rows:]
+
+    def run(self, step: Step, operands: Operands, *, always_merge: bool = False) -> None:
+        work, tiling, shape = self.work, self.work.tiling, step.shape
+        query, cache, out, sinks, lse, rests, new = operands
+        layer = layer_of(self._spec, cache, rests)
+        outputs = _Outputs(out, lse, sinks, *self._scratch)
+        arguments = (
+            *(work.table, work.items, step.page_table, step.page_table.stride(0)),
+            *((query, *query.stride()[:2]), cache_argument(cache), rests, outputs),
+            float(self._spec.softmax_scale),
+        )
+        programs = max(1, work.max_items(shape)) * layer.kv_heads
+        if tiling.fallback and _can_copy(operands, layer):
+            self._run_persistent(programs, arguments, layer)
+        else:
+            tiles = tiling.fallback or tiling
+            writes = new and (
+                new_argument(*new),
+                *(step.slot_mapping, step.shares_pages, step.device.counts),
+            )
+            new_tokens = ceil_power_of_2(tiling.longest) if new else 0
+            options: dict[str, Any] = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+            options |= {"maxnreg": tiles.registers} if tiles.registers else {}
+            launch(attend, programs, *arguments, writes, layer, tiles, new_tokens, **options)
+
+        if work.may_split(shape) or always_merge:
+            rows = min(tiling.slot_rows, shape.max_query_len * layer.group)
+            units = min(work.max_tiles(shape), tiling.split_tiles) * layer.kv_heads * rows
+            programs = max(1, min(units, 4 * self._sm_count))
+            launch(merge, programs, work.table, outputs, rows, layer, tiling)
+
+    def _run_persistent(self, items: int, arguments: tuple[Any, ...], layer: Layer) -> None:
+        from attnreg_backends.triton.hopper import REGISTERS, attend_hopper
+
+        programs = min(items, self._sm_count)
+        tiling = self.work.tiling
+        launch(attend_hopper, programs, *arguments, layer, tiling, num_warps=4, maxnreg=REGISTERS)
+
+
+def _can_copy(operands: Operands, layer: Layer) -> bool:
+    """Whether the rows are on a GPU, and Triton can tell that each is aligned for its copies."""
+    query, cache, rests = operands.query, operands.cache, operands.rests
+    if query.is_cpu:
+        return False
+    addresses = query.data_ptr() | cache.keys.data_ptr() | cache.values.data_ptr()
+    addresses |= 0 if rests is None else rests.data_ptr()
+    return layer.is_aligned and not (addresses | query.stride(0) | query.stride(1)) % _ALIGNMENT
