@@ -46,7 +46,9 @@ class AttentionHarness(Harness):
         self._kv_dtype = torch_dtype(self.plan.config.kv_dtype)
         self._scales: dict[int, list[Tensor]] = {}
         # From sinks that a short context outweighs to those that count among thousands of tokens.
-        self._sinks = [(8 * self._uniform(s.num_heads)).bfloat16().float() for s in self._specs]
+        self._sinks = [
+            (10 * self._uniform(s.num_heads) - 2).bfloat16().float() for s in self._specs
+        ]
         self._live_sinks = {
             layer: self._weight(f"layer {layer}'s sinks", self._sinks[layer])
             for layer, spec in enumerate(self._specs)

@@ -7,8 +7,6 @@ from attnreg._specs.layers import Spec, StateSpec
 from attnreg.kit._batches import BatchSpec, Limits, Request
 from attnreg.kit._workloads import Geometry, Workload
 
-_INTERPRETED_ROUNDS = 60
-
 
 @dataclass(frozen=True)
 class Budget:
@@ -44,7 +42,8 @@ class Budget:
         fitted = workload.map(lambda batch: own._fit(batch, spec, geometry))
         if not self.is_interpreted:
             return fitted
-        rounds = fitted.rounds[:: 1 + len(fitted.rounds) // _INTERPRETED_ROUNDS]
+        is_sweep = len(fitted.rounds) > 200
+        rounds = fitted.rounds[:: 7 if is_sweep else 1]
         return replace(fitted, rounds=rounds, repeats=False)
 
     def _fit(self, batch: BatchSpec, spec: Spec, g: Geometry) -> BatchSpec:

@@ -18,7 +18,7 @@ from attnreg._runner import Driver, PreparedStep, Runner
 from attnreg._specs.layers import Spec, StateSpec
 from attnreg.kit._attention_harness import AttentionHarness
 from attnreg.kit._batches import BatchSpec, Request
-from attnreg.kit._causes import CAUSES, NOT_FINITE, failure
+from attnreg.kit._causes import CAUSES, NOT_FINITE, UNSTABLE_BUILD, failure
 from attnreg.kit._footprint import peak_bytes
 from attnreg.kit._harness import Harness, Named, StagedStep
 from attnreg.kit._memory_checks import MemoryAudit, temporaries_allowed
@@ -33,6 +33,7 @@ from attnreg.kit._workloads import GROWTH_CYCLES
 Buffers: TypeAlias = dict[tuple[str, int], torch.Tensor]
 """Tensors by their name and address."""
 
+_STARTS = 3
 _STALL_CYCLES = 100_000_000
 # Sinks can take all of a head's weight. Below this size an output's error counts as absolute.
 _LEAST_OUTPUT = 1e-3
@@ -73,6 +74,7 @@ class CaseRunner:
         self._new_driver, self._shrinks = new_driver, shrinks
         self.steps, self.worst_error = 0, 0.0
         self.failed_batch: BatchSpec | None = None
+        self._kept_outputs: list[torch.Tensor] | None = None
 
     def run(self) -> Failure | None:
         """The first failure, if there is one."""
@@ -82,7 +84,22 @@ class CaseRunner:
             allowed = temporaries_allowed(self._case.layers[0], self._case.plan.page_size)
             if found := self._with_runner(lambda: self._temporaries(allowed), 2 * allowed):
                 return found
-        return self._with_runner(self._first_failure)
+        return self._across_starts() if outline.restarts else self._with_runner(self._first_failure)
+
+    def _across_starts(self) -> Failure | None:
+        """Run the case a few times over, each with a backend that is built anew."""
+        runs: list[list[torch.Tensor]] = []
+        for _ in range(_STARTS):
+            kept: list[torch.Tensor] = []
+            runs.append(kept)
+            self._kept_outputs = kept
+            with _one_thread():
+                if found := self._with_runner(self._first_failure):
+                    return found
+            if not all(map(torch.equal, kept, runs[0])):
+                detail = "a backend that is built anew gives other bits for the same steps"
+                return Failure("determinism", detail, UNSTABLE_BUILD)
+        return None
 
     def _with_runner(
         self, work: Callable[[], Failure | None], cache_bytes: int = 0
@@ -90,7 +107,10 @@ class CaseRunner:
         case, driver = self._case, self._new_driver()
         is_huge = case.outline.cache != "small" and not cache_bytes
         self._device = driver.device
-        self._plugins = [SpiedPlugin(self._registry[name]) for name in case.plan.workspaces]
+        self._plugins = [
+            SpiedPlugin(self._registry[name], strided_table=case.outline.table == "rows")
+            for name in case.plan.workspaces
+        ]
         try:
             self._harness = harness = _harness_for(case.layers[0])(case, driver.device, cache_bytes)
         except (OSError, torch.OutOfMemoryError) as error:
@@ -126,6 +146,8 @@ class CaseRunner:
         for request in (Request(query_len, min(5, longest - query_len)), Request(1, 0)):
             batch = BatchSpec((request,), eager=True)
             (staged,) = self._harness.stage([batch])
+            self._queue(self._runner.prepare(staged.batch), staged)  # libraries set up at first use
+            self._harness.reset()
             step = self._runner.prepare(staged.batch)
             peak = peak_bytes(self._device, lambda: self._queue(step, staged))  # noqa: B023
             if peak > allowed:
@@ -139,16 +161,17 @@ class CaseRunner:
         audit, rounds = MemoryAudit(self._harness, self._plugins), self._case.workload.rounds
         if found := self._cache_fault() or self._overrun():
             return replace(found, detail=f"{found.detail} during warm-up or capture")
-        if found := audit.undeclared(at_build=True):
+        if found := audit.undeclared(lambda spy: spy.built):
             return found
         self._changed_metadata()  # forget the steps of start-up
         cycle = len(rounds) // GROWTH_CYCLES if self._case.outline.measures_memory else 0
         for done, batches in enumerate(rounds, 1):
             if found := self._run_round(batches):
                 return self._shrink(batches, found)
-            if cycle and done % cycle == 0 and (found := audit.growth(cycle)):
-                return found
-        return audit.undeclared(at_build=False) if cycle else None
+            # A bounded cache stops growing in the end, and most backends do after one cycle.
+            if cycle and done % cycle == 0 and not (found := audit.growth(cycle)):
+                return audit.undeclared(lambda spy: spy.holdings(graphs=True))
+        return found or audit.undeclared(lambda spy: spy.holdings(), masks=True)
 
     def _shrink(self, batches: Sequence[BatchSpec], found: Failure) -> Failure:
         # After a kernel's fault, a device fails whatever it is given. A guard stays overwritten.
@@ -229,6 +252,8 @@ class CaseRunner:
                 "padding", f"in {_where(step)}, the output's padding rows are not finite"
             )
         self.steps += 1
+        if self._kept_outputs is not None:
+            self._kept_outputs += outputs
         if math.isfinite(tolerance):
             self.worst_error = max(self.worst_error, *errors)
         return None

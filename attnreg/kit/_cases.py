@@ -51,6 +51,7 @@ class CaseSpec:
         tensor_scales: Whether fp8 scales are tensors, one value a head, set after capture.
         plain_calls: Whether a recurrence is called without its optional weights and steps.
         measures_memory: Whether what the backend keeps and allocates is counted closely.
+        restarts: Whether it runs again on a new backend, which must give the same bits.
         keeps_limits: Whether the plan has the caller's own limits, however small the steps are.
     """
 
@@ -70,6 +71,7 @@ class CaseSpec:
     tensor_scales: bool = False
     plain_calls: bool = False
     measures_memory: bool = False
+    restarts: bool = False
     keeps_limits: bool = False
 
     def changed(self, **changes: Any) -> Self:
@@ -96,6 +98,7 @@ _THOROUGH_STRESSES = {
     "skewed": CaseSpec(workload=workloads.skewed, narrow=True),
     "long_prompt": CaseSpec(workload=workloads.long_prompt, narrow=True),
     "sweep": CaseSpec(workload=workloads.sweep, narrow=True),
+    "restart": CaseSpec(workload=workloads.two_paths, restarts=True, narrow=True),
     "large_cache": CaseSpec(workload=workloads.brief, cache="large"),
     **{layout: CaseSpec(layout=layout) for layout in LAYOUTS},
     "transposed_inputs": CaseSpec(inputs="transposed"),
@@ -182,6 +185,9 @@ def _recurrence_cases() -> Named:
         case = case.changed(workload=workloads.brief, config=_DRAFTS)
         yield f"{name}_groups", case.changed(model="groups", layout="interleaved")
         yield f"{name}_large_cache", case.changed(cache="large")
+        yield f"{name}_memory", _QUICK_STRESSES["memory"].changed(situation=name)
+        yield f"{name}_many_requests", case.changed(workload=workloads.many_requests, share=0.03)
+        yield f"{name}_long_prompt", CaseSpec(situation=name, workload=workloads.long_prompt)
     yield "bfloat16_state", CaseSpec(situation="mamba2", spec={"state_dtype": "bfloat16"})
 
 
@@ -211,4 +217,7 @@ def _stressed_situations() -> Named:
     for name in ("speculative", "sliding"):
         yield f"{name}_many_requests", stresses["many_requests"].changed(situation=name, share=0.06)
     wide = {"window": 300}
-    yield "sliding_large_steps", stresses["large_steps"].changed(situation="sliding", spec=wide)
+    for name in ("sliding", "chunked"):
+        yield f"{name}_large_steps", stresses["large_steps"].changed(situation=name, spec=wide)
+    for name in ("sliding", "temperature", "mla"):
+        yield f"{name}_longest", stresses["longest"].changed(situation=name, share=0.25)

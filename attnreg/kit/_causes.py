@@ -39,6 +39,7 @@ SHARING = (
     "requests that list the same pages are mishandled: a prefix's end, its members or the merge "
     "of its part; or a request attends before another has written the page"
 )
+UNSTABLE_BUILD = "a tile size or a number of parts is chosen by timing, or by chance"
 IN_ORDER = "page or slot 0 is taken for padding, or pages are taken to be one run"
 
 VALUES = {

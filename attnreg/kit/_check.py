@@ -64,10 +64,10 @@ def cases(
     config: Config | None = None,
 ) -> list[Case]:
     """The cases that `check` would run, for use as test parameters. The arguments are the same."""
-    suite = Suite(backend, registry, device, driver, thorough, spec, config)
+    suite = Suite(backend, registry, device, driver, thorough, spec, config, only)
     return [
         Case(name, partial(suite.run, name), variant=suite.variant(name), _report=suite.report)
-        for name in suite.names(only)
+        for name in suite.names
     ]
 
 
@@ -106,9 +106,9 @@ def check(
         ConfigError: The device, or a name in `only`, is unknown, or another argument is bad.
     """
     check_flag("fail_fast", fail_fast)
-    suite = Suite(backend, registry, device, driver, thorough, spec, config)
+    suite = Suite(backend, registry, device, driver, thorough, spec, config, only)
     results = []
-    for name in suite.names(only):
+    for name in suite.names:
         results.append(suite.run(name))
         if on_result:
             on_result(results[-1])

@@ -39,10 +39,13 @@ def reachable(roots: Mapping[str, object], backend: object) -> Iterator[tuple[st
 def _children(value: Any, packages: Collection[str]) -> Iterable[tuple[str, object]]:
     if isinstance(value, dict):
         return [(f"[{key!r}]", item) for key, item in value.items()]
+    if isinstance(value, collections.deque) and value.maxlen:
+        return ()  # it is bounded, as is a cache with a size
     if isinstance(value, list | tuple | set | collections.deque):
         return [(f"[{at}]", item) for at, item in enumerate(value)]
     if isinstance(value, _CACHED_FUNCTION):
-        return [("'s cache", each) for each in gc.get_referents(value)]
+        kept = () if value.cache_info().maxsize else gc.get_referents(value)
+        return [("'s cache", each) for each in kept]
     if isinstance(value, FunctionType):
         is_own = (value.__module__ or "").partition(".")[0] in packages
         cells = gc.get_referents(*value.__closure__ or ()) if is_own else ()

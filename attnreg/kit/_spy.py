@@ -30,8 +30,8 @@ class SpiedPlugin:
         spies: One for each group that it serves.
     """
 
-    def __init__(self, plugin: Plugin) -> None:
-        self.name, self._plugin = plugin.name, plugin
+    def __init__(self, plugin: Plugin, *, strided_table: bool) -> None:
+        self.name, self._plugin, self._strided_table = plugin.name, plugin, strided_table
         self.spies: list[Spy] = []
         self._guarded: torch.Tensor | None = None
 
@@ -55,7 +55,7 @@ class SpiedPlugin:
             raise error.__cause__ or error from None  # it is about to be wrapped again
         if not isinstance(backend, Backend):
             return backend
-        self.spies.append(Spy(backend, context))
+        self.spies.append(Spy(backend, context, self._strided_table))
         return self.spies[-1]
 
     def overran_workspace(self) -> bool:
@@ -70,14 +70,20 @@ class SpiedPlugin:
 class Spy(Backend[Any, Any]):
     """Hands a backend outputs full of NaN, and remembers its steps and its graphs' metadata.
 
+    Args:
+        strided_table: Whether the page table's rows lie apart, as those of an engine's own may.
+
     Attributes:
         lent: The addresses of the storages that it was given, and so need not declare.
         may_read: Whether the backend may now read a tensor's values on the host.
         built: What it held when its constructor returned.
     """
 
-    def __init__(self, backend: Backend[Any, Any], context: BackendContext) -> None:
+    def __init__(
+        self, backend: Backend[Any, Any], context: BackendContext, strided_table: bool
+    ) -> None:
         super().__init__(context)
+        self._tables: dict[object, torch.Tensor] | None = {} if strided_table else None
         self._backend = backend
         self._graphs: list[tuple[int, object]] = []
         self._last_step: dict[str, tuple[Any, Any]] = {}
@@ -86,29 +92,29 @@ class Spy(Backend[Any, Any]):
         self.built = [(path, v) for path, v in self.holdings() if isinstance(v, torch.Tensor)]
 
     def capture(self, step: Step) -> Any:
-        self._remember(step)
+        step = self._load(step)
         metadata = self._backend.capture(step)
         self._graphs.append((step.shape.tokens, metadata))
         return metadata
 
     def replay(self, metadata: Any, step: Step) -> None:
-        self._remember(step)
+        step = self._load(step)
         with self._rules():
             self._backend.replay(metadata, step)
 
     def eager(self, step: Step) -> Any:
-        self._remember(step)
+        step = self._load(step)
         with self._rules():
             return self._backend.eager(step)
 
     def derive(self, metadata: Any, step: Step) -> None:
         with self._rules():
-            self._backend.derive(metadata, step)
+            self._backend.derive(metadata, self._shown(step))
 
     def forward(self, metadata: Any, step: Step, call: Any) -> None:
         call.out.fill_(math.nan)
         with self._rules():
-            self._backend.forward(metadata, step, call)
+            self._backend.forward(metadata, self._shown(step), call)
 
     def close(self) -> None:
         self._backend.close()
@@ -116,6 +122,20 @@ class Spy(Backend[Any, Any]):
     def _rules(self) -> contextlib.AbstractContextManager[None]:
         device = self.context.driver.device
         return contextlib.nullcontext() if self.may_read else forbid_host_reads(device)
+
+    def _load(self, step: Step) -> Step:
+        if self._tables is not None:
+            table, key = step.page_table, _table_key(step)
+            if not step.shape.captured or key not in self._tables:
+                self._tables[key] = table.new_zeros(len(table), table.shape[1] + 3)[:, :-3]
+            self._tables[key].copy_(table)
+        self._remember(step := self._shown(step))
+        return step
+
+    def _shown(self, step: Step) -> Step:
+        if self._tables is None:
+            return step
+        return replace(step, page_table=self._tables[_table_key(step)])
 
     def _remember(self, step: Step) -> None:
         parts: dict[str, Any] = {f"device.{name}": t for name, t in step.device._asdict().items()}
@@ -144,11 +164,13 @@ class Spy(Backend[Any, Any]):
             (path, t) for path, t in found if isinstance(t, torch.Tensor) and t.device == device
         ]
 
-    def holdings(self, *, with_globals: bool = False) -> Iterator[tuple[str, object]]:
-        """All that the backend, its classes and its graphs' metadata hold."""
+    def holdings(
+        self, *, graphs: bool = False, modules: bool = False
+    ) -> Iterator[tuple[str, object]]:
+        """All that the backend and its classes hold, and if asked its graphs and its modules."""
         classes = own_classes(self._backend)
         scopes: dict[str, Any] = {"self": self._backend} | {each.__name__: each for each in classes}
-        if with_globals:
+        if modules:
             scopes |= {each.__module__: sys.modules.get(each.__module__, each) for each in classes}
         roots = {
             f"{scope}.{name}": value
@@ -156,4 +178,11 @@ class Spy(Backend[Any, Any]):
             for name, value in vars(holder).items()
             if not name.startswith("__")
         }
-        return reachable(roots | {"metadata": [each for _, each in self._graphs]}, self._backend)
+        return reachable(
+            roots | {"metadata": [each for _, each in self._graphs if graphs]}, self._backend
+        )
+
+
+def _table_key(step: Step) -> object:
+    """A graph's table keeps its address. Eager steps each get a new one."""
+    return step.shape.captured and step.page_table.shape

@@ -11,7 +11,7 @@ from attnreg._resolver.explain import describe_spec
 from attnreg._specs.config import Config
 from attnreg._specs.device import Device
 from attnreg._specs.layers import Layer, Spec, group_layers
-from attnreg._specs.validate import check_strings, choose
+from attnreg._specs.validate import check_strings, choose, normalize
 from attnreg.kit._batches import BatchSpec
 from attnreg.kit._budget import ACCELERATOR, CPU, INTERPRETER
 from attnreg.kit._cases import CaseSpec, Named, own_cases, quick_cases, thorough_cases
@@ -34,7 +34,11 @@ _FAILURES_SHRUNK = 5
 
 
 class Suite:
-    """The arguments are those of `check`."""
+    """The arguments are those of `check`.
+
+    Attributes:
+        names: The chosen cases, in order.
+    """
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class Suite:
         thorough: bool,
         spec: Layer | Sequence[Layer],
         config: Config | None,
+        only: Collection[str],
     ) -> None:
         self._registry = registry_or_installed(registry)
         self._plugin, self._driver, self._thorough = self._registry[backend], driver, thorough
@@ -59,12 +64,16 @@ class Suite:
             self._plugin, self._registry, self._device, budget, thorough=thorough, config=config
         )
         self._failures = 0
-        self._cases = self._plan_own_cases() if self._own_layers else self._plan_cases()
-
-    def names(self, only: Collection[str]) -> list[str]:
+        self._cases: dict[str, PlannedCase | Result] = {}
+        wanted = set(map(normalize, check_strings("only", only)))
+        # Planning all takes seconds. The report's case needs it, and so does a name's correction.
+        if wanted and "report" not in wanted and not self._own_layers:
+            self._cases |= self._accepted(self._named(wanted))
+        if not wanted or wanted != self._cases.keys():
+            self._cases = self._plan_own_cases() if self._own_layers else self._plan_cases()
         names = ["report", *self._cases]
-        chosen = {choose("case", name, names) for name in check_strings("only", only)}
-        return [name for name in names if name in chosen or not only]
+        chosen = {choose("case", name, names) for name in only}
+        self.names = [name for name in names if name in chosen or not only]
 
     def variant(self, name: str) -> str:
         case = self._cases.get(name)
@@ -103,6 +112,15 @@ class Suite:
     def _plan_cases(self) -> dict[str, PlannedCase | Result]:
         summary = f"the report accepts no case on {self._device.name}"
         return {**self._accepted(self._outlines())} or {"decode": self._refused("decode", summary)}
+
+    def _named(self, wanted: Collection[str]) -> Named:
+        missing = set(wanted)
+        for name, outline in self._outlines():
+            if name in missing:
+                missing.remove(name)
+                yield name, outline
+            if not missing:
+                return
 
     def _outlines(self) -> Named:
         yield from quick_cases(platform=self._device.platform, on_cpu=self._on_cpu)

@@ -15,7 +15,7 @@ Queued: TypeAlias = tuple[BatchSpec, ...]
 
 T = TypeVar("T")
 
-GROWTH_CYCLES = 3
+GROWTH_CYCLES = 12
 
 
 @dataclass(frozen=True)
@@ -198,6 +198,12 @@ def long(g: Geometry) -> Workload:
     return Workload.of(*steps, *eagerly(steps[1]), tuple(steps[:2]))
 
 
+def two_paths(g: Geometry) -> Workload:
+    """A decode and a prompt, each long enough for a kernel's choices to show in the last bits."""
+    workload = Workload.of(g.decode(4100, 300), mixed((70, 1100)), decode=(2,))
+    return replace(workload, repeats=False)
+
+
 def _at_any_length(g: Geometry) -> list[Values]:
     return [each for each in g.values if each not in (Values.EXTREME_SCORES, Values.SMALL_UPDATES)]
 
@@ -232,7 +238,7 @@ def large_steps(g: Geometry) -> Workload:
         mixed((128, 128), (127, 513), (17, 1500), (256, 255), (2, 0), (33, 31), (191, 700)),
         mixed((900, 1100), (1, 2047), (65, 64)),
     ]
-    if g.limits.max_tokens >= 8192:
+    if g.limits.max_tokens >= 8192 and g.is_paged:
         # Several waves of tiles, so that a persistent kernel's programs each take many.
         steps.append(mixed(*((61 + 97 * at % 500, 613 * at % 3000) for at in range(24))))
         steps.append(mixed((4096, 2500), *decodes, (2049, 0), (1500, 4097)))
@@ -294,12 +300,16 @@ def sweep(g: Geometry) -> Workload:
 
 
 def growing(g: Geometry) -> Workload:
-    """Cycles of small steps whose lengths never recur, but for the last two of each."""
+    """Cycles of small steps whose lengths never recur, but for the last two of each.
+
+    They fall, so that a buffer which is as large as the longest so far does not seem to leak.
+    """
     steps = []
-    for cycle in range(GROWTH_CYCLES):
-        for length in range(20 + cycle, 32, GROWTH_CYCLES):
-            decode = g.decode(length + g.query_len, 9)
-            steps += [decode, *eagerly(decode, mixed((length - 18, length))), mixed((2, length))]
+    for cycle in range(GROWTH_CYCLES, 0, -1):
+        for length in (12 * cycle + 8, 12 * cycle + 4, 12 * cycle):
+            first, second = (g.decode(length + g.query_len + more, 9) for more in (3, 2))
+            prompts = mixed((2, length)), mixed((2 + length // 8, length - length // 8 - 1))
+            steps += [first, *eagerly(second), prompts[0], *eagerly(prompts[1])]
         steps += eagerly(g.decode(12), mixed((3, 9)))
     return replace(Workload.of(*steps, decode=(2,), mixed=(8,)), repeats=False)
 

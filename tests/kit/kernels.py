@@ -1,5 +1,6 @@
 """A sound kernel in the manner of flash decoding, and kernels that each differ in one fault."""
 
+import itertools
 import math
 import random
 from dataclasses import replace
@@ -198,6 +199,19 @@ class MergesInAnyOrder(Kernel):
         return random.sample(parts := super().parts(length), len(parts))
 
 
+class PicksItsPartsAtStart(Kernel):
+    sizes = itertools.cycle((512, 1024))
+
+    def __init__(self, spec):
+        super().__init__(spec)
+        self.part = next(self.sizes)
+
+
+class AssumesPackedRows(Kernel):
+    def pages(self, table, *where):
+        return super().pages(table.as_strided(table.shape, (table.shape[1], 1)), *where)
+
+
 class WritesWithoutClamping(KernelBackend):
     def write(self, metadata, step, call):
         cache, where = call.cache, (step.slot_mapping // 16, step.slot_mapping % 16)
@@ -236,6 +250,14 @@ class KeepsAPlanForEachLength(KernelBackend):
     def fill(self, metadata, step):
         plans = vars(self).setdefault("plans", {})
         plans.setdefault(step.host.seq_lens.tobytes(), step.device.seq_lens.clone())
+
+
+class KeepsTheLastFewPlans(KeepsAPlanForEachLength):
+    """Sound."""
+
+    def fill(self, metadata, step):
+        super().fill(metadata, step)
+        self.plans = dict(list(self.plans.items())[-32:])
 
 
 class SkipsAnEqualPlan(KernelBackend):

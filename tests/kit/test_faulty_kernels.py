@@ -16,7 +16,7 @@ SMALL = AttentionSpec(num_heads=2, num_kv_heads=1, head_dim=32)
 
 @pytest.fixture(autouse=True)
 def shrink_little(monkeypatch):
-    monkeypatch.setattr(_shrinking, "_EFFORT", 8)
+    monkeypatch.setattr(_shrinking, "_EFFORT", 4)
 
 
 def check(fault, *cases, report=ALWAYS, config=None, **changes):
@@ -66,6 +66,8 @@ def test_the_kernel_that_the_faults_start_from_is_sound():
         (kernels.SharesByTheLastCommonPage, "shared_prefixes", {}, "eager", "the same pages"),
         (kernels.SkipsAnEqualPlan, "decode", {}, "replay", "replay misses"),
         (kernels.MergesInAnyOrder, "long", {}, "determinism", "atomics"),
+        (kernels.PicksItsPartsAtStart, "restart", {}, "determinism", "by timing"),
+        (kernels.AssumesPackedRows, "stacked", {}, "eager", "table=rows"),
         (kernels.ScalesTheQueryInPlace, "numerics", {}, "inputs", "in place"),
         (kernels.EditsThePositions, "decode", {}, "inputs", "in place"),
         (kernels.OverrunsItsWorkspace, "decode", {}, "workspace", "too small"),
@@ -79,6 +81,10 @@ def test_a_fault_is_caught_and_its_cause_named(fault, case, options, check_name,
     (failure,) = check(fault, case, **options).failures
     assert failure.check == check_name
     assert cause in failure.cause
+
+
+def test_a_bounded_cache_is_no_leak():
+    assert check(kernels.KeepsTheLastFewPlans, "memory").passed
 
 
 def test_scratch_memory_that_is_declared_passes():

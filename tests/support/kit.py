@@ -5,7 +5,7 @@ import re
 from attnreg import kit
 
 _LARGE = re.compile(
-    "numerics|long|skewed|sweep|memory|shared_prefixes|large_|many_|_draw_|far_limit|hybrid"
+    "numerics|long|skewed|sweep|memory|shared_prefixes|large_|many_|_draw_|far_limit|hybrid|restart"
 )
 
 
