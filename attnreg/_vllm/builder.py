@@ -87,7 +87,7 @@ class AttnregMetadataBuilder(AttentionMetadataBuilder):
             runtimes.load_graph(_batch(step, decode=graph != _MIXED))
         else:
             runtimes = self._runtimes_for(longest if longest in self._runtimes else _MIXED, step)
-        runtimes.load_later(lambda query_len: _batch(step, _is_decode(step, query_len)))
+        runtimes.load_later(lambda query_len: _eager_batch(step, query_len))
         return runtimes
 
     def _runtimes_for(self, query_len: int, step: CommonAttentionMetadata) -> Runtimes:
@@ -120,8 +120,10 @@ def _batch(step: CommonAttentionMetadata, decode: bool) -> PaddedBatch:
     )
 
 
-def _is_decode(step: CommonAttentionMetadata, query_len: int) -> bool:
-    """Whether each request brings `query_len` tokens, and has a context."""
+def _eager_batch(step: CommonAttentionMetadata, query_len: int) -> PaddedBatch:
+    """In a decode each request has a context, and `query_len` tokens or, if ragged, fewer."""
     query_lens = np.diff(step.query_start_loc_cpu.numpy()[: step.num_reqs + 1])
-    has_context = step.seq_lens_cpu_upper_bound.numpy() > query_len
-    return bool(((query_lens == query_len) & has_context).all())
+    has_context = step.seq_lens_cpu_upper_bound.numpy() > query_lens
+    batch = _batch(step, decode=bool(((query_lens == query_len) & has_context).all()))
+    batch.ragged_decode = not batch.decode and bool(((query_lens <= query_len) & has_context).all())
+    return batch

@@ -56,8 +56,9 @@ class Runtimes:
                 slots.new_zeros((tokens, heads, layer.head_size), dtype=layer.dtype)
                 for heads in (layer.num_heads, layer.num_kv_heads, layer.num_kv_heads)
             )
-            for decode in (False, True):
-                runtime.load(dataclasses.replace(empty, decode=decode))
+            kinds = [(False, False), (True, False), *[(False, True)] * runtime.takes_ragged_decodes]
+            for decode, ragged in kinds:
+                runtime.load(dataclasses.replace(empty, decode=decode, ragged_decode=ragged))
                 runtime.derive()
                 runtime.attention(query, key, value, self._layers[layer][1], sinks=layer.impl.sinks)
 
@@ -93,7 +94,9 @@ class Runtimes:
         self._eager_batch = None
         self._first_layers.clear()
         for runtime in self._groups:
-            runtime.load(batch, captured=captured)
+            is_mixed = batch.ragged_decode and not runtime.takes_ragged_decodes
+            own = dataclasses.replace(batch, ragged_decode=False) if is_mixed else batch
+            runtime.load(own, captured=captured)
 
 
 def _cache_of(layer: Attention, plan: Plan, group: Group) -> KVCache:

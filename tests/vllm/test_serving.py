@@ -5,7 +5,7 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from attnreg import AttnregWarning
+from attnreg import AttnregWarning, GroupRuntime
 from tests.support.models import SMOLLM2, WINDOW, random_prompts
 from tests.support.serving import (
     Request,
@@ -133,6 +133,21 @@ def test_an_eagle_head_drafts_what_it_does_on_vllm_s_own_backend(saved, monkeypa
             drafts[backend] = watch_drafts(llm)
             check(model, requests, serve(llm, requests))
     assert drafts["ATTNREG_TRITON"] == drafts["TRITON_ATTN"] != []
+
+
+def test_a_step_shorter_than_a_decode_runs_as_a_ragged_one(saved, monkeypatch):
+    model, folder = saved("gemma2", tie_word_embeddings=True)
+    requests = [Request(0, *random_prompts(2 * BLOCK + 1), 3)]  # its last chunk has two tokens
+    load, ragged = GroupRuntime.load, set()
+
+    def note(runtime, batch, **options):
+        ragged.add(int(batch.query_starts[-1]) * batch.ragged_decode)
+        load(runtime, batch, **options)
+
+    monkeypatch.setattr(GroupRuntime, "load", note)
+    with engine(folder, "ATTNREG_TRITON", speculative_config=NGRAM) as llm:
+        check(model, requests, serve(llm, requests))
+    assert 2 in ragged
 
 
 def test_dynamic_draft_counts_have_graphs_of_each_length(saved):
