@@ -18,7 +18,8 @@ class StepShape(NamedTuple):
         requests: Requests, padding included.
         decode: Whether every request has `max_query_len` tokens and, if real, a context.
         max_query_len: A bound on query lengths; under a graph, for all replays.
-        max_seq_len: A bound on `seq_lens`; under a graph, for all replays.
+        max_seq_len: A bound on `seq_lens`, which no request need reach; under a graph, for all
+            replays.
         captured: Whether the backend's calls are inside a graph.
     """
 

@@ -10,7 +10,7 @@ class Stats:
 
     Attributes:
         steps: Steps under `"FULL"`, `"PIECEWISE"` and `"NONE"`.
-        reasons: Steps by why they were eager, kept out of a full graph, or not compiled.
+        reasons: Steps by why they were eager, kept out of a full graph, not compiled, or waited.
         tokens: Real tokens run.
         padding_tokens: Padding tokens run.
         graphs: Graphs captured, each piece counted.

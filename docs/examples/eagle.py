@@ -146,7 +146,8 @@ def main(steps=20):
         model.check(prompt + logits[:-1].argmax(1).tolist(), logits)
         print(f"request {request}: {len(logits) - 1} tokens in {steps} steps")
     print(f"target: {engine.target.stats.steps}\ndrafter: {engine.drafter.stats.steps}")
+    return engine.target.plan
 
 
 if __name__ == "__main__":
-    main()
+    plan = main()
