@@ -355,7 +355,10 @@ class _MlaModule:
         workspace[: 2**16].fill_(0xFF)
         machine.launches.append(self._name)
         query = torch.cat([q_nope.float() * ckv_scale, q_pe.float() * kpe_scale], -1)
-        keys = torch.cat([ckv.view(torch.uint8), kpe.view(torch.uint8)], -1).view(ckv.dtype)
+        used, indices = indices[: page_starts[-1]].unique(return_inverse=True)
+        require(((used >= 0) & (used < len(ckv))).all(), "page ids are in the cache")
+        keys = torch.cat([each.view(torch.uint8)[used] for each in (ckv, kpe)], -1).view(ckv.dtype)
+        ckv = keys[..., : ckv.shape[2]]
         pages, scores = (
             _split(indices, page_starts),
             Scores(sm_scale, ckv_scale, causal=layout[1], lse=lse),
