@@ -114,9 +114,13 @@ def _row(
             continue
         config = Config(device=device, backend={spec.kind: plugin.name}, **situation.config)
         cell = _declared(registry, plugin, name, spec, config)
+        if cell.support is not None and situation.fallback and name not in plugin.info.features:
+            reason = f"does not support {name}, so {situation.fallback}"
+            cell = Cell(plugin.name, device.name, name, (reason,))
         if cell.support is not None:
             # The kit checks the backend's main layer as its plain decode and its speculative one.
             is_main = (situation.recurrence or situation.kind) == main_layer(plugin.info)
+            is_main &= not (situation.spec or situation.fallback)
             checked_as = ("speculative" if situation.config else "decode") if is_main else name
             evidence, files = weigh(reports, checked_as, cell.support)
             cell = replace(cell, evidence=evidence, reports=files)

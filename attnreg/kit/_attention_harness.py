@@ -1,33 +1,39 @@
 """The harness for attention layers."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from attnreg._contract.cache import torch_dtype
 from attnreg._runner import Batch, Cache, KVCache, attention
 from attnreg._specs.layers import AttentionSpec
+from attnreg._specs.report import CacheLayout
 from attnreg.kit import _hard_values as hard
 from attnreg.kit._batches import BatchSpec, Request, Values
 from attnreg.kit._harness import Harness, Named, StagedStep
-from attnreg.kit._oracle import exact_attention, first_visible, misreadings, probing_queries
+from attnreg.kit._oracle import exact_attention_and_lse, first_visible, misreadings, probing_queries
 from attnreg.kit._planner import PlannedCase
 
 # Of keys and of values, by layer. A scale of 1 is where kernels take short cuts.
 _FP8_SCALES = ((0.37, 0.21), (1.0, 3.1), (1.7, 1.0))
+_NO_LSE = 1e30
 _GARBAGE = 64
 """How much larger than real values the stale ones are, where they must be finite."""
 
 
-class _History(NamedTuple):
+class History(NamedTuple):
     """One request in one layer: its new queries, and all its keys and values.
 
     Attributes:
         new_rows: Its new tokens' queries, keys and values, as the model gives them.
         last_pages: Its last page of keys and of values, the stale slots included.
+        ahead: For each new token, how many later ones it sees.
+        chosen: With an indexer, a mask of the keys that each new token attends to.
     """
 
     query: Tensor
@@ -35,6 +41,8 @@ class _History(NamedTuple):
     values: Tensor
     new_rows: Tensor
     last_pages: Sequence[Tensor]
+    ahead: Tensor
+    chosen: Tensor | None = None
 
 
 class AttentionHarness(Harness):
@@ -54,28 +62,59 @@ class AttentionHarness(Harness):
             for layer, spec in enumerate(self._specs)
             if spec.sinks
         }
-        self.cache = Cache({layer: self._kv_cache(layer) for layer in range(len(self._specs))})
+        # From slopes that hide all but the last few tokens to those that thousands are needed for.
+        self._slopes = {
+            layer: 2 ** -(1 + 11 * self._uniform(spec.num_heads))
+            for layer, spec in enumerate(self._specs)
+            if spec.alibi
+        }
+        self._live_slopes = {
+            layer: self._weight(f"layer {layer}'s slopes", slopes)
+            for layer, slopes in self._slopes.items()
+        }
+        self._sources = {
+            layer: source for group in self.plan.groups for layer, source in group.kv_sources
+        }
+        kv: dict[int, KVCache] = {}
+        for layer in range(len(self._specs)):
+            self.tracked[layer] = []
+            kv[layer] = (
+                kv[self._sources[layer]] if layer in self._sources else self._kv_cache(layer)
+            )
+        self.cache = Cache(kv)
 
     def _kv_cache(self, layer: int) -> KVCache:
-        spec, pages, page = self._specs[layer], self._ids[-1] + 1, self.plan.page_size
-        layout = self.case.outline.layout
-        halves = 1 if spec.latent and layout != "interleaved" else 2
-        shape = (halves, pages, page, spec.cache_heads, spec.key_dim)
-        both = self._allocate(*shape, dtype=self._kv_dtype)
-        heads_first = both.view(halves, pages, spec.cache_heads, page, -1).transpose(2, 3)
-        tensors = {
-            "contiguous": both.unbind(),
-            "interleaved": both.view(pages, halves, *shape[2:]).unbind(1),
-            "heads_first": heads_first.unbind(),
-            "unmatched": (both[0], heads_first[-1]),
-        }[layout]
-        keys, values = tensors[0], tensors[0][..., : spec.value_dim] if spec.latent else tensors[1]
+        spec, layout = self._specs[layer], self.case.outline.layout
+        width = max(spec.key_dim, spec.value_dim)
+        tensors = self._laid_out(spec, width)
+        keys, values = (
+            tensors[0][..., : spec.key_dim],
+            tensors[not spec.latent][..., : spec.value_dim],
+        )
+        # Narrower rows in as many bytes have matched strides, but are not contiguous.
+        offers = [offer for group in self.plan.groups for offer in group.served_by.offers]
+        is_matched = any(offer.support.layout is CacheLayout.MATCHED for offer in offers)
+        if "value_width" in spec.features and layout == "contiguous" and not is_matched:
+            keys, values = (self._laid_out(spec, dim)[0] for dim in (spec.key_dim, spec.value_dim))
         stored = {"keys": keys} if spec.latent else {"keys": keys, "values": values}
         self.tracked[layer] = [
             self._track(f"layer {layer}'s {name}", live, "page", "slot")
             for name, live in stored.items()
         ]
         return KVCache(keys, values, *self._make_scales(layer))
+
+    def _laid_out(self, spec: AttentionSpec, width: int) -> Sequence[Tensor]:
+        pages, page, layout = self._ids[-1] + 1, self.plan.page_size, self.case.outline.layout
+        halves = 1 if spec.latent and layout != "interleaved" else 2
+        shape = (halves, pages, page, spec.cache_heads, width)
+        both = self._allocate(*shape, dtype=self._kv_dtype)
+        heads_first = both.view(halves, pages, spec.cache_heads, page, -1).transpose(2, 3)
+        return {
+            "contiguous": both.unbind(),
+            "interleaved": both.view(pages, halves, *shape[2:]).unbind(1),
+            "heads_first": heads_first.unbind(),
+            "unmatched": (both[0], heads_first[-1]),
+        }[layout]
 
     def _make_scales(self, layer: int) -> Sequence[Any]:
         spec, as_tensors = self._specs[layer], self.case.outline.tensor_scales
@@ -101,34 +140,51 @@ class AttentionHarness(Harness):
 
     def _row_shape(self, layer: int) -> tuple[int, ...]:
         spec = self._specs[layer]
-        return spec.num_heads + 2 * spec.cache_heads, spec.key_dim
+        return spec.num_heads + 2 * spec.cache_heads, max(spec.key_dim, spec.value_dim)
 
     def _split(self, layer: int, rows: Tensor) -> Named:
         spec = self._specs[layer]
         query, key, value = rows.tensor_split([spec.num_heads, -spec.cache_heads], 1)
-        return {"query": query, "key": key} | ({} if spec.latent else {"value": value})
+        views = {"query": query[..., : spec.key_dim], "key": key[..., : spec.key_dim]}
+        return views | ({} if spec.latent else {"value": value[..., : spec.value_dim]})
 
     def _transposed(self, view: Tensor) -> Tensor:
         return view.transpose(0, 1).contiguous().transpose(0, 1)
 
     def _run_layer(self, layer: int, arguments: Named) -> Tensor:
+        """With `Config.lse`, each head's row ends with that. Padding's need not be finite."""
+        options = {"sinks": self._live_sinks.get(layer), "return_lse": self.plan.config.lse}
+        result = self._call(layer, arguments, **options)
+        if isinstance(result, Tensor):
+            return result
+        out, lse = result
+        return torch.cat([out.float(), lse.nan_to_num(_NO_LSE, _NO_LSE, _NO_LSE)[..., None]], -1)
+
+    def _call(self, layer: int, arguments: Named, **options: Any) -> Any:
         query, key = arguments["query"], arguments["key"]
         value = arguments.get("value", key[..., : self._specs[layer].value_dim])
-        return attention(query, key, value, layer=layer, sinks=self._live_sinks.get(layer))
+        return attention(
+            query, key, value, layer=layer, slopes=self._live_slopes.get(layer), **options
+        )
 
     def _stage(self, batch: BatchSpec, free: list[list[int]]) -> StagedStep:
-        tables, histories = {}, {}
+        tables, histories = {}, dict[int, list[History]]()
+        self._spans = {request: self._draw_spans(request) for request in batch.requests}
         for group, own in zip(self.plan.groups, free, strict=True):
             rows = self._assign_pages(batch, own)
             for layer in group.layers:
-                histories[layer] = self._fill(layer, batch, rows) if rows else []
+                if layer in self._sources:
+                    histories[layer] = histories[self._sources[layer]]
+                else:
+                    histories[layer] = self._fill(layer, batch, rows) if rows else []
             tables[group.index] = self._table(self._specs[group.layers[0]], batch, rows)
         # A table that stays on the device has the requests in reverse, behind a spare row.
         is_resident = self.case.outline.table == "rows"
         table_rows = range(len(batch.requests), 0, -1) if is_resident else None
         layers = range(len(self._specs))
+        spans = [self._spans[each] for each in batch.requests] if self._specs[0].spans else None
         return StagedStep(
-            Batch(batch.query_lens, batch.computed_lens, tables, rows=table_rows),
+            Batch(batch.query_lens, batch.computed_lens, tables, rows=table_rows, spans=spans),
             max(self.tolerance, hard.LEAST_TOLERANCE.get(batch.values, 0)),
             [self._input(layer, histories[layer]) for layer in layers],
             [self._output(layer, self._specs[layer], histories[layer]) for layer in layers],
@@ -136,7 +192,18 @@ class AttentionHarness(Harness):
                 mistake: self._output(0, spec, [self._as_handed(each) for each in histories[0]])
                 for mistake, spec in misreadings(self._specs[0])
             },
+            ends_with_lse=self.plan.config.lse,
         )
+
+    def _draw_spans(self, request: Request) -> list[tuple[int, int]]:
+        """Spans of many lengths among a prompt's new tokens. The first may start in its context."""
+        if not self._specs[0].spans or request.query <= self.plan.config.query_len:
+            return []
+        inner = self._random.sample(
+            range(request.computed, request.total + 1), min(request.query, 5)
+        )
+        edges = sorted({max(0, request.computed - 2), request.total, *inner})
+        return [span for at, span in enumerate(itertools.pairwise(edges)) if at != 2]
 
     def _assign_pages(self, batch: BatchSpec, free: list[int]) -> list[list[int]]:
         """Each request's pages, as places among the ids."""
@@ -156,7 +223,7 @@ class AttentionHarness(Harness):
             rows[0][1:3] = rows[0][2:0:-1]  # by its ends alone, it looks like one run of pages
         return rows
 
-    def _fill(self, layer: int, batch: BatchSpec, rows: list[list[int]]) -> list[_History]:
+    def _fill(self, layer: int, batch: BatchSpec, rows: list[list[int]]) -> list[History]:
         """Invent the tokens of each page in use, and put the computed ones in the cache."""
         page, spec, scales = self.plan.page_size, self._specs[layer], self._scales[layer]
         pages, inverse = np.unique(np.concatenate(rows), return_inverse=True)
@@ -170,9 +237,8 @@ class AttentionHarness(Harness):
             positions[slots] = np.arange(len(slots))
             is_used[slots[: request.total]] = is_new[slots[request.computed : request.total]] = True
 
-        drawn = self._normal(
-            len(self.tracked[layer]), len(positions), spec.cache_heads, spec.key_dim
-        )
+        widths = [spec.key_dim] if spec.latent else [spec.key_dim, spec.value_dim]
+        drawn = [self._normal(len(positions), spec.cache_heads, width) for width in widths]
         values = drawn[-1][..., : spec.value_dim]
         hard.harden_cache(batch.values, drawn[0], values, self._tensor(positions), self.dtype)
         real = [self._on_grid(each, scale) for each, scale in zip(drawn, scales, strict=False)]
@@ -191,12 +257,15 @@ class AttentionHarness(Harness):
 
     def _history(
         self, layer: int, kind: Values, request: Request, real: list[Tensor], slots: Tensor
-    ) -> _History:
+    ) -> History:
         """`real` has the keys and the values of the step's pages, and `slots` the request's."""
         spec, page, scales = self._specs[layer], self.plan.page_size, self._scales[layer]
         new = slice(request.computed, request.total)
         own = [each[slots] for each in real]
-        query = self._on_grid(self._queries(spec, kind, request, own[0]), 1.0)
+        ahead = torch.zeros(request.total, dtype=torch.long, device=slots.device)
+        for start, end in self._spans[request]:
+            ahead[start:end] = torch.arange(end - start).flip(0)
+        query = self._on_grid(self._queries(spec, kind, request, own[0], ahead[new]), 1.0)
         given = [each[new] for each in own]
         if kind is Values.OUT_OF_RANGE and self.plan.config.fp8_kv:
             for at, (rows, scale) in enumerate(zip(given, scales, strict=False)):
@@ -209,15 +278,19 @@ class AttentionHarness(Harness):
             for each, scale in zip(own, scales, strict=False)
         ]
         keys, values = own[0][: request.total], own[-1][: request.total]
-        return _History(query, keys, values, torch.cat([query, given[0], given[-1]], 1), last_pages)
+        width = self._row_shape(layer)[1]
+        parts = [pad(each, (0, width - each.shape[2])) for each in (query, given[0], given[-1])]
+        return History(query, keys, values, torch.cat(parts, 1), last_pages, ahead[new])
 
-    def _queries(self, spec: AttentionSpec, kind: Values, request: Request, keys: Tensor) -> Tensor:
+    def _queries(
+        self, spec: AttentionSpec, kind: Values, request: Request, keys: Tensor, ahead: Tensor
+    ) -> Tensor:
         positions = torch.arange(request.computed, request.total, device=self.oracle_device)
         noise = self._normal(request.query, spec.num_heads, spec.key_dim)
         if (query := hard.hard_queries(kind, spec, positions, noise, self.dtype)) is not None:
             return query
         seams = self._seams(spec, request, positions)
-        query = probing_queries(spec, keys, positions, seams, noise)
+        query = probing_queries(spec, keys, positions, seams, noise, ahead)
         if kind is Values.LARGE_SCORES:
             hard.shift_scores(spec, query, positions)
         return query
@@ -232,7 +305,7 @@ class AttentionHarness(Harness):
         seams = torch.stack([anywhere // tile * tile, torch.full_like(first, end)])
         return seams.clamp(first, positions)
 
-    def _as_handed(self, history: _History) -> _History:
+    def _as_handed(self, history: History) -> History:
         """What a kernel finds that looks too far back: the last page stands in for older ones."""
         computed = torch.tensor(len(history.keys) - len(history.query))
         gone = int(first_visible(self._specs[0], computed)) // self.plan.page_size
@@ -268,13 +341,23 @@ class AttentionHarness(Harness):
             return torch.from_numpy(table).to(self.device)
         return table.tolist() if form == "lists" else table
 
-    def _input(self, layer: int, histories: list[_History]) -> Tensor:
+    def _input(self, layer: int, histories: list[History]) -> Tensor:
         empty = self._normal(0, *self._row_shape(layer))
         return torch.cat([empty, *(each.new_rows for each in histories)])
 
-    def _output(self, layer: int, spec: AttentionSpec, histories: list[_History]) -> Tensor:
-        rows = [
-            exact_attention(spec, query, keys, values[..., : spec.value_dim], self._sinks[layer])
-            for query, keys, values, *_ in histories
-        ]
-        return torch.cat([self._normal(0, spec.num_heads, spec.value_dim).double(), *rows])
+    def _output(self, layer: int, spec: AttentionSpec, histories: list[History]) -> Tensor:
+        outs = [self._normal(0, spec.num_heads, spec.value_dim).double()]
+        lses = [outs[0][..., 0]]
+        for each in histories:
+            tensors = each.query, each.keys, each.values[..., : spec.value_dim], self._sinks[layer]
+            out, lse = exact_attention_and_lse(
+                spec, *tensors, slopes=self._slopes.get(layer), ahead=each.ahead, chosen=each.chosen
+            )
+            outs.append(out)
+            lses.append(lse)
+        out = self._projected(layer, torch.cat(outs))
+        return torch.cat([out, torch.cat(lses)[..., None]], -1) if self.plan.config.lse else out
+
+    def _projected(self, layer: int, out: Tensor) -> Tensor:
+        """What the model gets, of attention over the cache's values."""
+        return out

@@ -15,12 +15,13 @@ from attnreg._errors import AttnregError, ConfigError, HostReadError, describe
 from attnreg._registry.registry import Registry
 from attnreg._resolver.explain import explain_bytes
 from attnreg._runner import Driver, PreparedStep, Runner
-from attnreg._specs.layers import Spec, StateSpec
+from attnreg._specs.layers import StateSpec
 from attnreg.kit._attention_harness import AttentionHarness
 from attnreg.kit._batches import BatchSpec, Request
-from attnreg.kit._causes import CAUSES, NOT_FINITE, UNSTABLE_BUILD, failure
+from attnreg.kit._causes import CAUSES, NOT_FINITE, UNSTABLE_BUILD, WRONG_LSE, failure
 from attnreg.kit._footprint import peak_bytes
 from attnreg.kit._harness import Harness, Named, StagedStep
+from attnreg.kit._latent_harness import ExpandedHarness, SparseHarness
 from attnreg.kit._memory_checks import MemoryAudit, temporaries_allowed
 from attnreg.kit._mixer_harness import MixerHarness
 from attnreg.kit._planner import PlannedCase
@@ -112,7 +113,7 @@ class CaseRunner:
             for name in case.plan.workspaces
         ]
         try:
-            self._harness = harness = _harness_for(case.layers[0])(case, driver.device, cache_bytes)
+            self._harness = harness = _harness_for(case)(case, driver.device, cache_bytes)
         except (OSError, torch.OutOfMemoryError) as error:
             raise CannotRunError(f"its cache cannot be allocated: {describe(error)}") from None
         harness.stage(())
@@ -234,7 +235,8 @@ class CaseRunner:
 
     def _judge(self, step: PreparedStep, staged: StagedStep, outcome: _Outcome) -> Failure | None:
         outputs, tolerance = outcome.outputs, staged.tolerance
-        errors = list(map(_error, outputs, staged.expected))
+        measure = _error_with_lse if staged.ends_with_lse else _error
+        errors = list(map(measure, outputs, staged.expected))
         for layer, error in enumerate(errors):
             if error <= tolerance and math.isfinite(error):
                 continue
@@ -244,8 +246,11 @@ class CaseRunner:
                 cause = f"{CAUSES[check]}; or {NOT_FINITE}" if step.key else NOT_FINITE
                 return Failure(check, f"{detail} is not finite", cause)
             detail += f" is off by {error:.3g} (tolerance {tolerance:g})"
+            but_last = (each[layer][..., :-1] for each in (outputs, staged.expected))
+            if staged.ends_with_lse and _error(*but_last) <= tolerance:
+                return Failure(check, detail.replace("output", "log-sum-exp"), WRONG_LSE)
             mistakes = staged.mistakes().items() if layer == 0 else ()
-            causes = (why for why, out in mistakes if _error(outputs[0], out) <= tolerance)
+            causes = (why for why, out in mistakes if measure(outputs[0], out) <= tolerance)
             return Failure(check, detail, next(causes, CAUSES[check]))
         if not outcome.finite:
             return failure(
@@ -328,10 +333,13 @@ class CaseRunner:
         return None
 
 
-def _harness_for(spec: Spec) -> type[Harness]:
+def _harness_for(case: PlannedCase) -> type[Harness]:
+    spec = case.layers[0]
     if isinstance(spec, StateSpec):
         return RecurrenceHarness if spec.recurrence else MixerHarness
-    return AttentionHarness
+    if spec.indexer:
+        return SparseHarness
+    return ExpandedHarness if case.outline.situation == "expanded_latent" else AttentionHarness
 
 
 @contextlib.contextmanager
@@ -349,6 +357,13 @@ def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     least = _LEAST_OUTPUT * math.sqrt(expected.shape[-1])
     errors = difference.norm(dim=-1) / expected.norm(dim=-1).clamp(min=least)
     return float(errors.max()) if errors.numel() else 0.0
+
+
+def _error_with_lse(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """A logarithm's error counts as it is, until its own rounding would outweigh that."""
+    lse = expected[..., -1]
+    errors = (actual[..., -1].to(lse) - lse).abs() / (lse.abs() / 8).clamp(min=1)
+    return max(_error(actual[..., :-1], expected[..., :-1]), float(errors.max()) if len(lse) else 0)
 
 
 def _where(step: PreparedStep) -> str:

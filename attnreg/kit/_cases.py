@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from attnreg._specs.dtypes import COMPUTE_DTYPES
-from attnreg._specs.layers import Spec
+from attnreg._specs.layers import Indexer, Spec
 from attnreg._specs.report import CacheLayout
 from attnreg.kit import _workloads as workloads
 from attnreg.kit._situations import RECURRENCES, SITUATIONS
@@ -149,6 +149,7 @@ def thorough_cases(*, on_cpu: bool, page_sizes: Sequence[int], plain_page: int) 
         yield f"{name}_speculative", CaseSpec(situation=name, config=_DRAFTS)
     for name in ("sinks", "soft_cap"):
         yield f"{name}_sliding", CaseSpec(situation=name, spec={"window": 21}, model="stacked")
+    yield from _feature_cases(on_cpu)
     yield from _recurrence_cases()
     if on_cpu:
         yield "e5m2_kv_numerics", e5m2.changed(workload=workloads.numerics, narrow=True)
@@ -164,6 +165,8 @@ def own_cases(layer: Spec, *, on_cpu: bool, thorough: bool) -> Named:
         "long": _THOROUGH_STRESSES["long"],
         **_QUICK_STRESSES,
     }
+    if layer.kind == "mla" and "indexer" not in layer.features:
+        cases["expanded_latent"] = CaseSpec(situation="expanded_latent")
     if not on_cpu:
         cases["limits"] = CaseSpec(workload=workloads.long, keeps_limits=True)
     if thorough:
@@ -174,6 +177,25 @@ def own_cases(layer: Spec, *, on_cpu: bool, thorough: bool) -> Named:
 
 def _dtypes() -> Named:
     return ((dtype, CaseSpec(config={"dtype": dtype})) for dtype in COMPUTE_DTYPES)
+
+
+def _feature_cases(on_cpu: bool) -> Named:
+    """Features that meet in a kernel."""
+    fp8, lse = {"kv_dtype": "float8_e4m3fn"}, {"lse": True}
+    for name in ("spans", "alibi", "value_width", "shared_kv"):
+        yield f"{name}_sliding", CaseSpec(situation=name, spec={"window": 21})
+    for name in ("sinks", "fp8_kv", "mla", "expanded_latent", "indexer"):
+        yield f"{name}_lse", CaseSpec(situation=name, config=lse, narrow=True)
+    for name in ("expanded_latent", "indexer"):
+        yield f"{name}_fp8_kv", CaseSpec(situation=name, config=fp8, narrow=True)
+    yield "indexer_speculative", CaseSpec(situation="indexer", config=_DRAFTS, layout="interleaved")
+    yield (
+        "wider_values",
+        CaseSpec(situation="value_width", spec={"head_dim": 64}, layout="unmatched"),
+    )
+    if not on_cpu:
+        indexer = Indexer(num_heads=64, head_dim=128, top_k=2048)
+        yield "indexer_2048", CaseSpec(situation="indexer", spec={"indexer": indexer})
 
 
 def _recurrence_cases() -> Named:
@@ -194,7 +216,7 @@ def _recurrence_cases() -> Named:
 def _stressed_situations() -> Named:
     stresses = _QUICK_STRESSES | _THOROUGH_STRESSES
     for name, situation in SITUATIONS.items():
-        if name == "decode":
+        if name == "decode" or situation.fallback:
             continue
         wide = {"window": 1500} if situation.kind in ("sliding", "chunked") else {}
         for stress in _WITH_EACH_SITUATION:

@@ -30,6 +30,7 @@ CAUSES = {
 }
 """By check."""
 
+WRONG_LSE = "it is not in natural logarithms, leaves out the scale or a sink, or is not stored"
 NOT_FINITE = "it reads padding, the scratch page or an unused page, or leaves real rows unwritten"
 HISTORY = (
     "the step passes when it is run again, so something is left over from earlier ones: a plan "

@@ -41,6 +41,7 @@ class StagedStep:
         inputs: By layer.
         expected: By layer, in float64.
         mistakes: Computes what the first layer would give under each likely mistake.
+        ends_with_lse: Whether the last column of an output is its log-sum-exp.
     """
 
     batch: Batch
@@ -48,6 +49,7 @@ class StagedStep:
     inputs: list[torch.Tensor] = field(default_factory=list)
     expected: list[torch.Tensor] = field(default_factory=list)
     mistakes: Callable[[], Mapping[str, torch.Tensor]] = dict
+    ends_with_lse: bool = False
 
 
 class Harness(abc.ABC):

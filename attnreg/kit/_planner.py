@@ -66,6 +66,7 @@ class PlannedCase:
         return (
             self.layers,
             config,
+            SITUATIONS[outline.situation].fallback,
             repr(replace(outline, situation="", spec={}, config={}, narrow=False)),
         )
 
@@ -177,6 +178,7 @@ class Planner:
             if plan := self._try(layers, sized):
                 situation = situation_of(self._plugin.info, spec, config)
                 is_fixed = outline.layer is None and outline.workload is not workloads.drawn
+                is_fixed |= bool(SITUATIONS[outline.situation].fallback)
                 situation = outline.situation if is_fixed else situation
                 return PlannedCase(outline, situation, plan, workload, self._budget.note)
             if not (lower := self._lower_limits(layers, config, workload.extent, limits)):
@@ -203,7 +205,7 @@ class Planner:
             window=getattr(spec, "window", None) or 0,
             is_paged=isinstance(spec, AttentionSpec),
             is_scan=bool(getattr(spec, "recurrence", None)),
-            values=_hard_values(spec, config),
+            values=() if outline.situation == "expanded_latent" else _hard_values(spec, config),
             limits=limits,
             seed=outline.seed,
         )
@@ -211,6 +213,8 @@ class Planner:
         return self._budget.fit(factory(geometry), spec, geometry, outline.share)
 
     def _default_workload(self, outline: CaseSpec) -> workloads.WorkloadFactory:
+        if outline.situation == "expanded_latent":
+            return workloads.prompts
         if not self._budget.on_cpu:
             return workloads.edges_and_long
         changes = {*outline.spec, *outline.config}
@@ -274,6 +278,8 @@ class Planner:
     def _candidate_layers(self, outline: CaseSpec) -> list[tuple[Spec, ...]]:
         """The model that the outline asks for, and then others to fall back on."""
         info, situation = self._plugin.info, SITUATIONS[outline.situation]
+        if situation.fallback and outline.situation not in info.features:
+            return []
         specs: list[Spec | None] = [outline.layer]
         if outline.layer is None:
             narrow = [(4, 2, 64)] * (outline.narrow and self._budget.on_cpu)
@@ -289,6 +295,10 @@ class Planner:
         return list(dict.fromkeys(models))
 
     def _model(self, outline: CaseSpec, spec: Spec) -> tuple[Spec, ...]:
+        if isinstance(spec, AttentionSpec) and spec.indexer:  # here each layer makes its own choice
+            spec = replace(spec, indexer=replace(spec.indexer, shared=False))
+        if isinstance(spec, AttentionSpec) and outline.situation == "shared_kv":
+            return spec, replace(spec, kv_source=0)
         if outline.model in ("single", "stacked"):
             return (spec,) * (1 + (outline.model == "stacked"))
         other: Spec
@@ -348,6 +358,8 @@ def _hard_values(spec: Spec, config: Config) -> tuple[Values, ...]:
         return (Values.EXTREME_GATES, *small) if spec.recurrence else ()
     if config.fp8_kv:
         return Values.LARGE_SCORES, Values.OUT_OF_RANGE
+    if spec.alibi or spec.indexer:  # keys that tie would be told apart by rounding
+        return Values.LARGE_SCORES, Values.LARGE_VALUES
     return Values.LARGE_SCORES, Values.EXTREME_SCORES, Values.LARGE_VALUES
 
 

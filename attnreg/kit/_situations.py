@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from attnreg._specs.config import Config
-from attnreg._specs.layers import Spec, StateSpec
+from attnreg._specs.layers import Indexer, Spec, StateSpec
 from attnreg._specs.report import BackendInfo
 
 
@@ -18,6 +18,7 @@ class Situation:
         recurrence: For a state layer that names one, its key among the specs.
         spec: Changes to an attention layer's spec.
         config: Changes to the config.
+        fallback: For a feature that a plan can do without: what a backend that lacks it does.
     """
 
     title: str
@@ -25,6 +26,7 @@ class Situation:
     recurrence: str | None = None
     spec: Mapping[str, Any] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)
+    fallback: str = ""
 
     def layer(self, info: BackendInfo, specs: Mapping[str, Spec]) -> Spec | None:
         """The layer to ask a backend about, from one of each kind. `None` if there is no such."""
@@ -32,7 +34,10 @@ class Situation:
         if isinstance(spec, StateSpec):
             if self.recurrence and self.recurrence not in listed_recurrences(info):
                 return None
-            return None if self.spec or "kv_dtype" in self.config else spec
+            is_attentions = self.spec or self.fallback or {"kv_dtype", "lse"} & {*self.config}
+            return None if is_attentions else spec
+        if spec.latent and {"alibi", "v_head_dim"} & {*self.spec}:
+            return None
         return replace(spec, **self.spec)
 
 
@@ -45,8 +50,9 @@ RECURRENCES = {
 }
 """Titles, by the feature that a backend lists."""
 _DRAFTS = {"speculative_tokens": 3}
+_INDEXER = Indexer(num_heads=16, head_dim=128, top_k=20)
 
-# The cap and the length are small, so that short contexts feel them.
+# The cap, the length and the top-k are small, so that short contexts feel them.
 SITUATIONS = {
     "decode": Situation("plain decode"),
     "speculative": Situation("speculative", config=_DRAFTS),
@@ -57,6 +63,13 @@ SITUATIONS = {
     "temperature": Situation("temperature", spec={"temperature_len": 8}),
     "fp8_kv": Situation("fp8 KV", config={"kv_dtype": "float8_e4m3fn"}),
     "mla": Situation("MLA", kind="mla"),
+    "expanded_latent": Situation("expanded MLA prompts", "mla", fallback="prompts run absorbed"),
+    "indexer": Situation("sparse MLA", "mla", spec={"indexer": _INDEXER}),
+    "lse": Situation("log-sum-exp", config={"lse": True}),
+    "value_width": Situation("narrower values", spec={"head_dim": 192, "v_head_dim": 128}),
+    "shared_kv": Situation("shared cache", fallback="each layer keeps a copy"),
+    "alibi": Situation("ALiBi", spec={"alibi": True}),
+    "spans": Situation("spans", spec={"spans": True}),
     "state": Situation("state", kind="state"),
     **{name: Situation(title, "state", name) for name, title in RECURRENCES.items()},
     **{

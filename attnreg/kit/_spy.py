@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -116,6 +116,18 @@ class Spy(Backend[Any, Any]):
         with self._rules():
             self._backend.forward(metadata, self._shown(step), call)
 
+    def forward_extended(self, metadata: Any, step: Step, call: Any, extras: Any) -> None:
+        for result in (call.out, extras.lse):
+            if result is not None:
+                result.fill_(math.nan)
+        with self._rules():
+            cast(Any, self._backend).forward_extended(metadata, step, call, extras)
+
+    def select_tokens(self, metadata: Any, step: Step, call: Any) -> None:
+        call.out.zero_()
+        with self._rules():
+            cast(Any, self._backend).select_tokens(metadata, step, call)
+
     def close(self) -> None:
         self._backend.close()
 
@@ -140,7 +152,8 @@ class Spy(Backend[Any, Any]):
     def _remember(self, step: Step) -> None:
         parts: dict[str, Any] = {f"device.{name}": t for name, t in step.device._asdict().items()}
         parts |= {
-            name: getattr(step, name) for name in ("page_table", "page_range", "shares_pages")
+            name: getattr(step, name)
+            for name in ("page_table", "page_range", "shares_pages", "lookahead")
         }
         self.lent.update(map(storage_address, parts.values()))
         self._last_step = {name: (tensor, tensor.clone()) for name, tensor in parts.items()}

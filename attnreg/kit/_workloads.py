@@ -119,6 +119,17 @@ def brief(g: Geometry) -> Workload:
     return replace(workload, repeats=False)
 
 
+def prompts(g: Geometry) -> Workload:
+    """Chunks that are long enough to expand, with and without a past, among short requests."""
+    steps = [mixed((70, 0), (1, g.far), (65, 0), (3, 0)), mixed((1, 9), (150, 20), (2, g.edge))]
+    if g.limits.max_tokens > 1000:
+        steps += [mixed((64, 0), (200, 31), (260, 45), (1, 300), (70, 900))]
+    if g.limits.max_tokens > 5000:  # a past of several pieces
+        steps += [mixed((700, 9000), (1, 500), (600, 2000))]
+    workload = Workload.of(g.decode(g.edge, g.far), *eagerly(*steps), _every_row(g), steps[1])
+    return replace(workload, repeats=False)
+
+
 def edges(g: Geometry) -> Workload:
     """Lengths on both sides of page and window edges, in graphs that change from step to step."""
     edge, far, query = g.edge, g.far, g.query_len
