@@ -84,11 +84,13 @@ class Expanding(AttentionBackend[Metadata]):
 
     Attributes:
         busy_rows: As in `is_worth_expanding`.
+        is_warming_up: Whether the step is all padding, and is there to build the kernels.
         most_requests: The most that one call of the kernel may take.
         own_workspace: The part of the workspace that the kernels may use as scratch.
     """
 
     busy_rows = 0
+    is_warming_up = False
     most_requests = sys.maxsize
 
     def __init__(self, context: BackendContext) -> None:
@@ -119,7 +121,7 @@ class Expanding(AttentionBackend[Metadata]):
         return keys, values
 
     def eager(self, step: Step) -> Metadata:
-        self._is_planned = False
+        self._is_planned, self.is_warming_up = False, not step.num_requests
         return super().eager(step)
 
     def forward_extended(
@@ -132,6 +134,8 @@ class Expanding(AttentionBackend[Metadata]):
             if extras.writes:
                 self.write(metadata, step, call)
             self._attend_expanded(split, call, up, extras.lse)
+            if self.is_warming_up:  # without a past, the kernels may keep no log-sum-exp
+                self._attend_expanded(replace(split, pieces=[]), call, up, extras.lse)
             if split.rest:
                 self._attend_rest(split.rest, call, extras)
         else:
@@ -190,7 +194,7 @@ class Expanding(AttentionBackend[Metadata]):
         if step.shape.captured:
             return None
         if not self._is_planned:
-            self._planned = self._plan(step) if step.num_requests else self._warm_up(step)
+            self._planned = self._warm_up(step) if self.is_warming_up else self._plan(step)
             self._is_planned = True
         return self._planned
 

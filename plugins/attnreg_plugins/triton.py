@@ -8,12 +8,15 @@ from attnreg import (
     BackendInfo,
     Config,
     GraphSupport,
+    Need,
     Padding,
     Refusal,
     Support,
     hookimpl,
 )
-from attnreg_backends.triton.tiling import fits, metadata_bytes, workspace_bytes
+from attnreg_backends.triton.latent_sizes import expands, metadata_bytes, workspace_bytes
+from attnreg_backends.triton.sparse_sizes import sparse_limits
+from attnreg_backends.triton.tiling import fits
 
 MAX_HEAD_DIM = 512
 MAX_LATENT = (512, 64)
@@ -26,7 +29,10 @@ def attnreg_backend() -> BackendInfo:
         summary="attnreg's paged kernels, balanced over each step's real lengths",
         contract=2,
         kinds=("full", "sliding", "chunked", "mla"),
-        features=("soft_cap", "sinks", "temperature", "fp8_kv", "tensor_scales"),
+        features=(
+            *("soft_cap", "sinks", "temperature", "fp8_kv", "tensor_scales", "lse", "value_width"),
+            *("shared_kv", "alibi", "spans", "indexer", "expanded_latent"),
+        ),
         platforms=("cuda", "rocm", "cpu"),
         libraries=("triton",),
         interpreted_on=("cpu",),
@@ -43,8 +49,9 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
         reasons.append(f"an e4m3 cache needs SM89 or newer, not SM{capability}; e5m2 works")
     if platform == "rocm" and capability != 942:
         reasons.append("of AMD's GPUs, its tiles are sized for gfx942 alone")
-    if not spec.latent and spec.head_dim > MAX_HEAD_DIM:
-        reasons.append(f"head size {spec.head_dim} is above {MAX_HEAD_DIM}")
+    if not spec.latent and (size := max(spec.head_dim, spec.value_dim)) > MAX_HEAD_DIM:
+        reasons.append(f"head size {size} is above {MAX_HEAD_DIM}")
+    reasons += sparse_limits(config, spec) if spec.indexer else ()
     if spec.latent and (spec.latent.rank > MAX_LATENT[0] or spec.latent.rope_dim > MAX_LATENT[1]):
         reasons.append("the latent is wider than {} + {}".format(*MAX_LATENT))
     if platform != "cpu" and not reasons and not fits(config, spec):
@@ -58,6 +65,7 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
         priority=_priority(config, spec),
         padding=Padding.EMPTY,
         workspace_bytes=workspace_bytes(config, spec),
+        needs=(Need.PREFILL_LENGTHS,) * expands(config, spec),
         metadata_bytes=metadata_bytes(config, spec),
     )
 
@@ -88,6 +96,11 @@ def attnreg_unavailable(config: Config) -> str | None:
 
 @hookimpl
 def attnreg_build(context: "attnreg.BackendContext") -> object:
+    from attnreg_backends.triton import latent
     from attnreg_backends.triton.backend import TritonBackend
 
-    return TritonBackend(context)
+    spec = context.spec
+    assert isinstance(spec, AttentionSpec)
+    if expands(context.config, spec):
+        return (latent.ExpandingSparseBackend if spec.indexer else latent.ExpandingBackend)(context)
+    return (latent.SparseBackend if spec.indexer else TritonBackend)(context)

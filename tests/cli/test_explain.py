@@ -160,5 +160,7 @@ def test_published_configs(explain, plan, device):
     for path in PUBLISHED.iterdir():
         status, out, _ = explain(path, f"--device {device}")
         assert (status, "the top 2048 tokens" in out) == (0, "V3.2" in path.name)
+    sparse = plan(PUBLISHED / "DeepSeek-V3.2.json", f"--device {device}")
+    assert (sparse["mode"], sparse["groups"][0]["backend"]) == ("FULL_AND_PIECEWISE", "triton")
     grok = plan(PUBLISHED / "grok-2.json", f"--device {device}")
     assert (grok["mode"], grok["groups"][0]["backend"]) == ("FULL_AND_PIECEWISE", "triton")

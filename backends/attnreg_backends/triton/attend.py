@@ -66,7 +66,7 @@ def _run_own(place, item, operands, writes, L: tl.constexpr, T: tl.constexpr, NE
     if NEW:
         _write_first(writes, cache, request, first_token, context, low, high, L, NEW)
     unmasked = softmax.seen_by_all(first, last, high, L)
-    state = _attend_rows(operands, item, query, rows[2], unmasked, L, T)
+    state = _attend_rows(operands, item, query, rows, unmasked, L, T)
     _finish(state, place, cache, outputs, kv_head, L, T)
 
 
@@ -77,7 +77,7 @@ def _run_prefix(table, place, item, operands, L: tl.constexpr, T: tl.constexpr):
     rows = _prefix_rows(table, item, kv_head, L, T)[0]
     tall: tl.constexpr = T.prefix
     query = _load_query(operands, rows, L)
-    state = _attend_rows(operands, item, query, rows[2], (item[5], item[6]), L, tall)
+    state = _attend_rows(operands, item, query, rows, (item[5], item[6]), L, tall)
     rows, index = _prefix_rows(table, read_row(place, AGAIN=True), kv_head, L, T)
     _store_part(state, cache, outputs, index, rows[3], kv_head, L)
 
@@ -153,9 +153,9 @@ def _load_query(operands, rows, L: tl.constexpr):
 
 
 @triton.jit
-def _attend_rows(operands, item, query, position, unmasked, L: tl.constexpr, T: tl.constexpr):
+def _attend_rows(operands, item, query, rows, unmasked, L: tl.constexpr, T: tl.constexpr):
     """The weighted sum, top and total of a tile's rows over the item's keys."""
-    page_table, table_stride, _, cache, _, _, scale, kv_head = operands
+    page_table, table_stride, _, cache, _, outputs, scale, kv_head = operands
     pages, low, high = page_table + item[3].to(tl.int64) * table_stride, item[5], item[6]
     keys, values, key_scale, _ = cache
     q, q_rest = query
@@ -168,7 +168,7 @@ def _attend_rows(operands, item, query, position, unmasked, L: tl.constexpr, T: 
         q, q_rest = (q * shrink).to(tl.float16), (q_rest * shrink).to(tl.float16)
 
     rests = keys + L.dim if operands[4] is None else operands[4]
-    tile = (q, q_rest, position, scale, keys, rests, values, pages, kv_head)
+    tile = (q, q_rest, rows, outputs, scale, keys, rests, values, pages, kv_head)
     top, total = tl.full((T.rows,), softmax.NOTHING, tl.float32), tl.full((T.rows,), 0, tl.float32)
     state = (tl.full((T.rows, L.value_block), 0, tl.float32), top, total)
     if T.rows >= 64:
@@ -188,7 +188,11 @@ def _attend_rows(operands, item, query, position, unmasked, L: tl.constexpr, T: 
 def _accumulate(state, tile, low, high, L: tl.constexpr, T: tl.constexpr, MASKED: tl.constexpr):
     """Fold the keys from `low` to `high` into the softmax's state."""
     weighted, top, total = state
-    q, q_rest, position, scale, keys, rests, values, pages, kv_head = tile
+    q, q_rest, rows, outputs, scale, keys, rests, values, pages, kv_head = tile
+    token, head, position, is_row = rows
+    ahead = 0 if outputs.lookahead is None else tl.load(outputs.lookahead + token, is_row, 0)
+    if outputs.slopes is not None:
+        slope = tl.load(outputs.slopes + head) * softmax.LOG2_E
     in_block = tl.arange(0, T.keys)
     next_page = _pages_of(pages, low + in_block, high, L)
     for start in range(low, high, T.keys):
@@ -207,8 +211,11 @@ def _accumulate(state, tile, low, high, L: tl.constexpr, T: tl.constexpr, MASKED
             k_rest = _load_cached(rest, exists, L.rest, L.rest_block, q.dtype)
             products = tl.dot(q_rest, tl.trans(k_rest), products, input_precision="ieee")
         scores, to_log2 = softmax.shape_scores(products, scale, position, L)
+        if outputs.slopes is not None:
+            distance = (position - start)[:, None] - in_block[None, :]
+            scores -= (slope / to_log2)[:, None] * distance.to(tl.float32)
         if MASKED:
-            scores = softmax.mask_scores(scores, position, start, in_block, high, L)
+            scores = softmax.mask_scores(scores, position, start, in_block, high, L, ahead)
         weights, decay, top, total = softmax.weigh(scores, to_log2, top, total)
 
         if L.latent:

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
-from attnreg import AttentionBackend, AttentionCall, BackendContext, Step
+from attnreg import AttentionBackend, AttentionCall, AttentionExtras, BackendContext, Step
+from attnreg_backends.expansion import run_absorbed
 from attnreg_backends.triton.run import Attention, Operands
 from attnreg_backends.triton.schedule import WorkList
 from attnreg_backends.triton.tiling import Tiling, tilings
 from attnreg_backends.triton.write import write_kv
+
+_PLAIN = AttentionExtras()
 
 
 class TritonBackend(AttentionBackend[Sequence[Attention]]):
@@ -43,14 +46,37 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
             each.work.build(step, self.context.page_size)
 
     def forward(self, metadata: Sequence[Attention], step: Step, call: AttentionCall) -> None:
-        # A decode writes as it attends. In other steps one request may read what another writes.
-        if not step.shape.decode:
-            write_kv(step, call, self.spec)
-        self.attend(metadata, step, call)
+        self._forward(metadata, step, call, _PLAIN)
+
+    def forward_extended(
+        self,
+        metadata: Sequence[Attention],
+        step: Step,
+        call: AttentionCall,
+        extras: AttentionExtras,
+    ) -> None:
+        run_absorbed(self._forward, metadata, step, call, extras)
 
     def attend(self, metadata: Sequence[Attention], step: Step, call: AttentionCall) -> None:
-        new = (call.key, call.value) if step.shape.decode else None
-        operands = Operands(call.query, call.cache, call.out, call.sinks, new=new)
+        self._forward(metadata, step, call, AttentionExtras(writes=False))
+
+    def write(self, metadata: Sequence[Attention], step: Step, call: AttentionCall) -> None:
+        write_kv(step, call, self.spec)
+
+    def _forward(
+        self,
+        metadata: Sequence[Attention],
+        step: Step,
+        call: AttentionCall,
+        extras: AttentionExtras,
+    ) -> None:
+        # A decode writes as it attends. In other steps one request may read what another writes.
+        new = (call.key, call.value) if extras.writes and step.shape.decode else None
+        if extras.writes and not new:
+            self.write(metadata, step, call)
+        operands = Operands(
+            call.query, call.cache, call.out, call.sinks, extras.lse, new=new, slopes=extras.slopes
+        )
         for each in metadata:
             each.run(step, operands, always_merge=_is_warm_up(step))
 

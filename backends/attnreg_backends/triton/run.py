@@ -25,6 +25,7 @@ class Operands(NamedTuple):
         lse: `[tokens, heads]` in float32, contiguous, for the natural log-sum-exp.
         rests: The last columns of the keys, where `cache.keys` holds only the first.
         new: In a decode, the keys and values that the kernel is to store before it attends.
+        slopes: `[heads]` in float32, for ALiBi.
     """
 
     query: torch.Tensor
@@ -34,6 +35,7 @@ class Operands(NamedTuple):
     lse: torch.Tensor | None = None
     rests: torch.Tensor | None = None
     new: tuple[torch.Tensor, torch.Tensor] | None = None
+    slopes: torch.Tensor | None = None
 
 
 class _Outputs(NamedTuple):
@@ -44,6 +46,8 @@ class _Outputs(NamedTuple):
     sinks: torch.Tensor | None
     partials: torch.Tensor
     log_totals: torch.Tensor
+    slopes: torch.Tensor | None
+    lookahead: torch.Tensor | None
 
 
 class Attention:
@@ -59,16 +63,17 @@ class Attention:
 
     def run(self, step: Step, operands: Operands, *, always_merge: bool = False) -> None:
         work, tiling, shape = self.work, self.work.tiling, step.shape
-        query, cache, out, sinks, lse, rests, new = operands
+        query, cache, out, sinks, lse, rests, new, slopes = operands
         layer = layer_of(self._spec, cache, rests)
-        outputs = _Outputs(out, lse, sinks, *self._scratch)
+        outputs = _Outputs(out, lse, sinks, *self._scratch, slopes, work.lookahead(step))
         arguments = (
             *(work.table, work.items, step.page_table, step.page_table.stride(0)),
             *((query, *query.stride()[:2]), cache_argument(cache), rests, outputs),
             float(self._spec.softmax_scale),
         )
         programs = max(1, work.max_items(shape)) * layer.kv_heads
-        if tiling.fallback and _can_copy(operands, layer):
+        is_plain = outputs.slopes is outputs.lookahead is None  # Hopper's kernel takes neither
+        if tiling.fallback and is_plain and _can_copy(operands, layer):
             self._run_persistent(programs, arguments, layer)
         else:
             tiles = tiling.fallback or tiling

@@ -26,11 +26,12 @@ _BLOCK = tl.constexpr(256)
 
 @dataclass(frozen=True)
 class Rule:
-    """What decides a tile's keys."""
+    """What decides a tile's keys. With `context_only`, they end before the new tokens."""
 
     group: int
     window: int
     chunked: bool
+    context_only: bool
 
 
 class WorkList:
@@ -41,14 +42,23 @@ class WorkList:
     """
 
     def __init__(
-        self, tiling: Tiling, spec: AttentionSpec, config: Config, device: torch.device
+        self,
+        tiling: Tiling,
+        spec: AttentionSpec,
+        config: Config,
+        device: torch.device,
+        *,
+        context_only: bool = False,
     ) -> None:
         self.tiling = tiling
-        self._rule = Rule(spec.num_heads // spec.cache_heads, spec.window or 0, spec.chunked)
+        self._rule = Rule(
+            spec.num_heads // spec.cache_heads, spec.window or 0, spec.chunked, context_only
+        )
+        self._has_spans = spec.spans
         rows = work_list_rows(tiling, config, spec)
         self.table = torch.zeros((rows, ITEM_FIELDS), dtype=torch.int32, device=device)
         self.items = self.table[1 + tiling.split_tiles :]
-        self._groups = self.table.new_zeros((tiling.sharers, GROUP_FIELDS))
+        self._groups = torch.zeros((tiling.sharers, GROUP_FIELDS), dtype=torch.int32, device=device)
 
     def max_tiles(self, shape: StepShape) -> int:
         tiling, group = self.tiling, self._rule.group
@@ -70,8 +80,19 @@ class WorkList:
         if shares := self._may_share(step.shape):
             self.find_groups(step, page_size)
         lengths = (device.query_starts, device.seq_lens)
-        arguments = (lengths, self._groups, requests, int(shares), self._rule, self.tiling)
+        arguments = (
+            lengths,
+            self.lookahead(step),
+            self._groups,
+            requests,
+            int(shares),
+            self._rule,
+            self.tiling,
+        )
         launch(_schedule, requests, self.table, self.items, *arguments)
+
+    def lookahead(self, step: Step) -> torch.Tensor | None:
+        return step.lookahead if self._has_spans and not step.shape.decode else None
 
     def _may_share(self, shape: StepShape) -> bool:
         prefix = self.tiling.prefix
@@ -88,6 +109,7 @@ def _schedule(
     table,
     items,
     lengths,
+    lookahead,
     found,
     requests,
     shares,
@@ -148,6 +170,9 @@ def _schedule(
         # A request's last tile sees the most keys, so it goes first.
         first_row = (own_tiles - 1 - tile) * T.rows
         low, high = _seen_keys(first_row, query_len, seq_len, R, T)
+        if lookahead is not None:  # no token of a tile sees further than its last one does
+            last = tl.minimum((first_row + T.rows - 1) // R.group, query_len - 1)
+            high += tl.load(lookahead + first_token + last, mask=wanted, other=0)
         low, high = _part_of(tl.maximum(low, own_prefix), high, part, own_parts, T)
         slot = tl.where(slots > 1, first_slot + tile * slots + own_shared + part, -1)
         item = (first_token, query_len, seq_len, table_row, first_row, low, high, slot)
@@ -204,7 +229,7 @@ def _seen_keys(first_row, query_len, seq_len, R: tl.constexpr, T: tl.constexpr):
     context = seq_len - query_len
     low = first_visible(tl.maximum(context + first_row // R.group, 0), R.window, R.chunked)
     high = tl.minimum(context + (first_row + T.rows - 1) // R.group + 1, seq_len)
-    return low, tl.maximum(high, low)
+    return low, tl.maximum(tl.minimum(high, context) if R.context_only else high, low)
 
 
 @triton.jit

@@ -36,9 +36,9 @@ def shape_scores(products, scale, position, L: tl.constexpr):
 
 
 @triton.jit
-def mask_scores(scores, position, start, column, high, L: tl.constexpr):
+def mask_scores(scores, position, start, column, high, L: tl.constexpr, ahead=0):
     """Hide what a row does not see of the keys at `start + column`."""
-    visible = column[None, :] <= (tl.minimum(position, high - 1) - start)[:, None]
+    visible = column[None, :] <= (tl.minimum(position + ahead, high - 1) - start)[:, None]
     if L.window:
         first = first_visible(position, L.window, L.chunked)
         visible &= column[None, :] >= (first - start)[:, None]
