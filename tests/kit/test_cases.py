@@ -62,7 +62,7 @@ def test_the_quick_cases_of_a_gpu_need_few_kernel_variants():
     report = kit.check("triton", device="sm121")
     shapes = {tuple(each.summary.split(", ")[:2]) for each in report.results if each.situation}
     assert {dtype for dtype, _ in shapes} == {"bfloat16"}
-    assert len(shapes) == 4  # heads of 128, 64 and 576, and an fp8 cache
+    assert len(shapes) == 5  # heads of 128, 64, 192 and 576, and an fp8 cache
 
 
 def test_a_device_that_the_machine_lacks_is_not_run():
