@@ -1,7 +1,7 @@
 """The harness for attention layers."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ class History(NamedTuple):
         last_pages: Its last page of keys and of values, the stale slots included.
         ahead: For each new token, how many later ones it sees.
         chosen: With an indexer, a mask of the keys that each new token attends to.
+        parents: Its new tokens', if they form a tree.
     """
 
     query: Tensor
@@ -43,6 +44,7 @@ class History(NamedTuple):
     last_pages: Sequence[Tensor]
     ahead: Tensor
     chosen: Tensor | None = None
+    parents: Sequence[int] | None = None
 
 
 class AttentionHarness(Harness):
@@ -183,17 +185,25 @@ class AttentionHarness(Harness):
         table_rows = range(len(batch.requests), 0, -1) if is_resident else None
         layers = range(len(self._specs))
         spans = [self._spans[each] for each in batch.requests] if self._specs[0].spans else None
+        given = Batch(batch.query_lens, batch.computed_lens, tables, rows=table_rows, spans=spans)
+        if (config := self.plan.config).tree_drafts:
+            given.parents = [p for each in batch.requests for p in each.parents(config.query_len)]
         return StagedStep(
-            Batch(batch.query_lens, batch.computed_lens, tables, rows=table_rows, spans=spans),
+            given,
             max(self.tolerance, hard.LEAST_TOLERANCE.get(batch.values, 0)),
             [self._input(layer, histories[layer]) for layer in layers],
             [self._output(layer, self._specs[layer], histories[layer]) for layer in layers],
-            lambda: {
-                mistake: self._output(0, spec, [self._as_handed(each) for each in histories[0]])
-                for mistake, spec in misreadings(self._specs[0])
-            },
-            ends_with_lse=self.plan.config.lse,
+            lambda: self._mistakes(histories[0]),
+            ends_with_lse=config.lse,
         )
+
+    def _mistakes(self, histories: list[History]) -> dict[str, Tensor]:
+        handed = [self._as_handed(each) for each in histories]
+        found = {why: self._output(0, spec, handed) for why, spec in misreadings(self._specs[0])}
+        if self.plan.config.tree_drafts:
+            chains = [each._replace(parents=None) for each in histories]
+            found["step.tree_mask is ignored"] = self._output(0, self._specs[0], chains)
+        return found
 
     def _draw_spans(self, request: Request) -> list[tuple[int, int]]:
         """Spans of many lengths among a prompt's new tokens. The first may start in its context."""
@@ -280,7 +290,10 @@ class AttentionHarness(Harness):
         keys, values = own[0][: request.total], own[-1][: request.total]
         width = self._row_shape(layer)[1]
         parts = [pad(each, (0, width - each.shape[2])) for each in (query, given[0], given[-1])]
-        return History(query, keys, values, torch.cat(parts, 1), last_pages, ahead[new])
+        history = History(query, keys, values, torch.cat(parts, 1), last_pages, ahead[new])
+        config = self.plan.config
+        is_tree = config.tree_drafts and request.query <= config.query_len
+        return history._replace(parents=request.parents(config.query_len)) if is_tree else history
 
     def _queries(
         self, spec: AttentionSpec, kind: Values, request: Request, keys: Tensor, ahead: Tensor
@@ -348,7 +361,7 @@ class AttentionHarness(Harness):
     def _output(self, layer: int, spec: AttentionSpec, histories: list[History]) -> Tensor:
         outs = [self._normal(0, spec.num_heads, spec.value_dim).double()]
         lses = [outs[0][..., 0]]
-        for each in histories:
+        for each in itertools.chain.from_iterable(map(_as_chains, histories)):
             tensors = each.query, each.keys, each.values[..., : spec.value_dim], self._sinks[layer]
             out, lse = exact_attention_and_lse(
                 spec, *tensors, slopes=self._slopes.get(layer), ahead=each.ahead, chosen=each.chosen
@@ -361,3 +374,16 @@ class AttentionHarness(Harness):
     def _projected(self, layer: int, out: Tensor) -> Tensor:
         """What the model gets, of attention over the cache's values."""
         return out
+
+
+def _as_chains(history: History) -> Iterator[History]:
+    """Each token of a tree is the last of a request of its own: the context, and then its path."""
+    if history.parents is None:
+        yield history
+        return
+    context, paths = len(history.keys) - len(history.query), list[list[int]]()
+    for node, parent in enumerate(history.parents):
+        paths.append([*(paths[parent] if parent >= 0 else ()), context + node])
+        keys, values = (torch.cat([t[:context], t[paths[node]]]) for t in history[1:3])
+        query, ahead = history.query[node : node + 1], history.ahead[node : node + 1]
+        yield history._replace(query=query, keys=keys, values=values, ahead=ahead)

@@ -1,6 +1,7 @@
 """A step in outline, and the ways to make it smaller."""
 
 import enum
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -37,6 +38,14 @@ class Request(NamedTuple):
     def total(self) -> int:
         return self.query + self.computed
 
+    def parents(self, tree_size: int) -> list[int]:
+        """A tree that follows from its lengths, or if it has more than `tree_size`, a chain."""
+        if self.query > tree_size:
+            return list(range(-1, self.query - 1))
+        draw = random.Random(self.query * 2**32 + self.computed)
+        # Token 2 is never token 1's child, so that no tree of three or more is a chain.
+        return [draw.randint(max(-1, at - 4), at - 1 - (at == 2)) for at in range(self.query)]
+
 
 class Limits(NamedTuple):
     """Bounds on a step, under the names that `Config` gives them."""
@@ -56,6 +65,7 @@ class BatchSpec:
             is still writing them.
         frees_pages: Whether pages that have left the window are -1 in the table.
         in_order: Whether pages and slots count up from 0, as in an engine that has just started.
+        rejects: Whether the host's lengths are too long, and `Batch.rejected` corrects them.
     """
 
     requests: tuple[Request, ...]
@@ -64,6 +74,7 @@ class BatchSpec:
     reads_written_page: bool = False
     frees_pages: bool = True
     in_order: bool = False
+    rejects: bool = False
 
     @property
     def query_lens(self) -> tuple[int, ...]:
@@ -92,6 +103,8 @@ class BatchSpec:
             yield f"shared prefixes that end at {', '.join(map(str, ends))}"
         if self.in_order:
             yield "ids that count up from 0"
+        if self.rejects:
+            yield "drafts that the device rejects"
 
     def unshared(self) -> Self:
         requests = tuple(Request(each.query, each.computed) for each in self.requests)

@@ -147,6 +147,11 @@ def thorough_cases(*, on_cpu: bool, page_sizes: Sequence[int], plain_page: int) 
     yield "speculative_1", CaseSpec(situation="speculative", config={"speculative_tokens": 1})
     for name in ("sliding", "chunked", "fp8_kv", "mla"):
         yield f"{name}_speculative", CaseSpec(situation=name, config=_DRAFTS)
+    trees = SITUATIONS["tree_drafts"].config
+    for name in ("sliding", "chunked", "temperature", "fp8_kv", "mla"):
+        yield f"{name}_trees", CaseSpec(situation=name, config=trees)
+    yield "narrow_window_trees", CaseSpec(situation="sliding", spec={"window": 2}, config=trees)
+    yield "wide_trees", CaseSpec(situation="tree_drafts", config={"speculative_tokens": 39})
     for name in ("sinks", "soft_cap"):
         yield f"{name}_sliding", CaseSpec(situation=name, spec={"window": 21}, model="stacked")
     yield from _feature_cases(on_cpu)

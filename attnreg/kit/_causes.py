@@ -42,6 +42,7 @@ SHARING = (
 )
 UNSTABLE_BUILD = "a tile size or a number of parts is chosen by timing, or by chance"
 IN_ORDER = "page or slot 0 is taken for padding, or pages are taken to be one run"
+REJECTED = "step.shape.max_seq_len is taken for a request's length, and it is only a bound"
 
 VALUES = {
     Values.LARGE_SCORES: "the softmax, or the merge of its parts, does not subtract the running "
@@ -88,5 +89,5 @@ def is_vague(found: Failure) -> bool:
 def is_named_mistake(found: Failure) -> bool:
     """Whether its cause is an exact match of a likely mistake, which needs no more words."""
     sizes = (MANY_REQUESTS, LONG_QUERY, LONG_CONTEXT)
-    guesses = (*sizes, HISTORY, SHARING, IN_ORDER, *VALUES.values())
+    guesses = (*sizes, HISTORY, SHARING, IN_ORDER, REJECTED, *VALUES.values())
     return not (is_vague(found) or found.cause.startswith(guesses))

@@ -79,6 +79,7 @@ _ATTENTION_BUILDS: list[Axis] = [
     _now_and_then(_option("tensor_scales", True), 2),
     _now_and_then(_spec("soft_cap", 4.0, 30.0, 50.0), 4),
     _config("page_size", *_PAGE_SIZES),
+    _now_and_then(_config("tree_drafts", True), 4),
 ]
 _HEAD_DIM, _WINDOW = _spec("head_dim", *_HEAD_DIMS), _spec("window", *_WINDOWS)
 _LATENTS = _spec("latent", Latent(512, 64), Latent(512, 64), Latent(256, 32), Latent(256, 64))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import torch
+from torch.nn import functional
 
 from attnreg._contract.cache import torch_dtype
 from attnreg._runner import Batch, Cache, Mixer, TokenInput
@@ -121,6 +122,8 @@ class Harness(abc.ABC):
             step.inputs = [each.to(self.device, self.dtype) for each in step.inputs]
             step.batch.no_full_graph = "the kit wants it eager" if batch.eager else None
             step.batch.variant = self._random.choice([None, *self.plan.config.variants])
+            if batch.rejects:
+                self._overstate_lengths(batch, step.batch)
         for live, right in self.weights.values() if batches else ():
             live.copy_(right)
         self.reset()
@@ -134,6 +137,23 @@ class Harness(abc.ABC):
     @property
     def all_tracked(self) -> list[TrackedTensor]:
         return [tensor for layer in self.tracked.values() for tensor in layer]
+
+    def _overstate_lengths(self, batch: BatchSpec, given: Batch) -> None:
+        """Add rejected drafts to the host's lengths, up to whole pages of them."""
+        most, spare = self.plan.config.max_seq_len, 2 * self.plan.page_size
+        rejected = [
+            self._random.randint(0, min(spare, most - each.total)) * (each.computed > 0)
+            for each in batch.requests
+        ]
+        given.computed_lens = [
+            sum(each) for each in zip(batch.computed_lens, rejected, strict=True)
+        ]
+        given.rejected = torch.tensor(rejected, device=self.device)
+        if isinstance(given.page_table, Mapping):  # on the device, the added columns are never read
+            given.page_table = {
+                group: functional.pad(torch.as_tensor(table).to(self.device), (0, 2), value=-1)
+                for group, table in given.page_table.items()
+            }
 
     def _normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self._generator, device=self.oracle_device)

@@ -242,7 +242,11 @@ class Planner:
         options = {**SITUATIONS[outline.situation].config, **outline.config}
         if self._own_options:
             # The caller's options stand. A situation may still add drafts or an fp8 cache.
-            defaults = {"speculative_tokens": 0, "kv_dtype": self._own_options["dtype"]}
+            defaults = {
+                "speculative_tokens": 0,
+                "tree_drafts": False,
+                "kv_dtype": self._own_options["dtype"],
+            }
             own = {k: v for k, v in self._own_options.items() if defaults.get(k) != v}
             options = {**SITUATIONS[outline.situation].config, **own}
         # Interpreters are surest in float32, and devices serve in bfloat16.

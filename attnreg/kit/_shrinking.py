@@ -51,6 +51,7 @@ _SIMPLIFICATIONS: list[
     (lambda batch: replace(batch, values=Values.PLAIN), lambda batch: causes.VALUES[batch.values]),
     (BatchSpec.unshared, lambda batch: causes.SHARING),
     (lambda batch: replace(batch, in_order=False), lambda batch: causes.IN_ORDER),
+    (lambda batch: replace(batch, rejects=False), lambda batch: causes.REJECTED),
     (lambda batch: replace(batch, eager=True), None),
     (lambda batch: replace(batch, frees_pages=False), None),
 ]

@@ -34,7 +34,9 @@ class Situation:
         if isinstance(spec, StateSpec):
             if self.recurrence and self.recurrence not in listed_recurrences(info):
                 return None
-            is_attentions = self.spec or self.fallback or {"kv_dtype", "lse"} & {*self.config}
+            is_attentions = (
+                self.spec or self.fallback or {"kv_dtype", "lse", "tree_drafts"} & {*self.config}
+            )
             return None if is_attentions else spec
         if spec.latent and {"alibi", "v_head_dim"} & {*self.spec}:
             return None
@@ -56,6 +58,7 @@ _INDEXER = Indexer(num_heads=16, head_dim=128, top_k=20)
 SITUATIONS = {
     "decode": Situation("plain decode"),
     "speculative": Situation("speculative", config=_DRAFTS),
+    "tree_drafts": Situation("trees", config={**_DRAFTS, "tree_drafts": True}),
     "sliding": Situation("sliding window", kind="sliding"),
     "chunked": Situation("chunked", kind="chunked"),
     "sinks": Situation("sinks", spec={"sinks": True}),
@@ -88,6 +91,7 @@ def situation_of(info: BackendInfo, spec: Spec, config: Config) -> str:
     else:
         traits = [spec.kind] * (spec.kind != main_kind(info))
         traits += [*spec.features, *["fp8_kv"] * config.fp8_kv]
+        traits += ["tree_drafts"] * config.tree_drafts
         if known := [name for name in traits if name in SITUATIONS]:
             return known[-1]
     return "speculative" if config.speculative_tokens else "decode"

@@ -159,7 +159,18 @@ def _each_path(g: Geometry) -> list[BatchSpec]:
         mixed((27, 0), (1, edge), (3, far - 3)),
         replace(mixed((2, page), (5, max(0, page - 3))), reads_written_page=True),
         *(_chunk_edges(g, 64) if g.is_scan else ()),
+        *(_drafts(g) if g.query_len > 1 else ()),
     ]
+
+
+def _drafts(g: Geometry) -> list[BatchSpec]:
+    """Ragged decodes, one of them mostly padding, and each kind of step with rejected drafts."""
+    edge, query = g.edge, g.query_len
+    ragged = mixed((1, edge - 1), (query, g.far - query), (query - 1, edge), (2, 1))
+    steps = [ragged, g.decode(edge, edge + 1), mixed((query, edge - 2), (query + 2, 0))]
+    rejects = g.is_paged or g.is_scan  # a mixer's state cannot give drafts back
+    steps = [replace(each, rejects=rejects) for each in (*steps, *eagerly(steps[1]))]
+    return [ragged, mixed((1, edge)), *steps]
 
 
 def _every_row(g: Geometry) -> BatchSpec:
@@ -205,6 +216,7 @@ def long(g: Geometry) -> Workload:
     steps = [g.decode(1024, 1024), g.decode(2040, 8), g.decode(3, g.window + 8200, 700)]
     steps += [mixed((29, 4070), (2, 1)), mixed((130, 2000), (1, 2047))]
     steps += _chunk_edges(g, 128, 256) if g.is_scan else ()
+    steps += [mixed((1, 2047), (g.query_len, 700), (2, 1023))] * (g.query_len > 1)
     steps += [replace(steps[2], values=values) for values in _at_any_length(g)[:1]]
     return Workload.of(*steps, *eagerly(steps[1]), tuple(steps[:2]))
 
@@ -297,6 +309,7 @@ def shared_prefixes(g: Geometry) -> Workload:
     pair = step((query, 5, right), (query, 0, right))
     prompts = step((19, 0, left), (query, 30, left), (1, 2, (other,)), (5, 3, (system,)))
     steps = [nested, crowd, pair, pair.unshared(), prompts, replace(pair, frees_pages=False)]
+    steps += [step((1, 0, right), (query, 9, right), (2, 40, left), (1, 3, right))] * (query > 1)
     steps += [replace(pair, values=values) for values in _at_any_length(g)[:1]]
     return Workload.of(*steps, *eagerly(nested, prompts), (pair, crowd), decode=(4, 12))
 
