@@ -239,8 +239,10 @@ class Engine:
         device = model.device
         with torch.accelerator.device_index(device.index if device.type != "cpu" else None):
             if cache is None:
-                given = self._given_pages
-                self.num_pages = default_pages(plan, device, self._job) if given is None else given
+                given, models = self._given_pages, 1 if self._draft_source is None else 2
+                self.num_pages = (
+                    default_pages(plan, device, self._job, models) if given is None else given
+                )
                 cache = Cache.allocate(plan, self.num_pages, device=device)
             self._runner = ModelRunner(
                 plan, model, cache, self._drafting, registry=self._registry, driver=self._driver

@@ -90,8 +90,11 @@ def draft_config(model: AdaptedModel, target: AdaptedModel, plan: Plan) -> Confi
     )
 
 
-def default_pages(plan: Plan, device: torch.device, job: Job | None) -> int:
-    """Pages for the largest batch, within half the free memory, but always for one request."""
+def default_pages(plan: Plan, device: torch.device, job: Job | None, models: int) -> int:
+    """Pages for the largest batch, within half the free memory, but always for one request.
+
+    The `models` share that memory equally: a draft model's pages may be as large as its target's.
+    """
     config = plan.config
     lengths = [config.max_seq_len] * config.max_seqs
     if job and job.prompts:
@@ -101,7 +104,7 @@ def default_pages(plan: Plan, device: torch.device, job: Job | None) -> int:
     if device.type != "cpu":
         free, _ = torch.get_device_module(device).mem_get_info(device)
         budget = (free - config.max_seqs * plan.bytes_per_slot) // 2
-    return max(pages[0], min(sum(pages), budget // max(1, plan.bytes_per_page)))
+    return max(pages[0], min(sum(pages), budget // max(1, models * plan.bytes_per_page)))
 
 
 def _check(config: Config, model: AdaptedModel) -> None:
