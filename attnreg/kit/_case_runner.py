@@ -363,7 +363,8 @@ def _error_with_lse(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """A logarithm's error counts as it is, until its own rounding would outweigh that."""
     lse = expected[..., -1]
     errors = (actual[..., -1].to(lse) - lse).abs() / (lse.abs() / 8).clamp(min=1)
-    return max(_error(actual[..., :-1], expected[..., :-1]), float(errors.max()) if len(lse) else 0)
+    output_error = errors.new_tensor([_error(actual[..., :-1], expected[..., :-1])])
+    return float(torch.cat([errors.flatten(), output_error]).max())  # unlike Python's, it keeps NaN
 
 
 def _where(step: PreparedStep) -> str:

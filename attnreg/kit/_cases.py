@@ -169,6 +169,7 @@ def own_cases(layer: Spec, *, on_cpu: bool, thorough: bool) -> Named:
         "tensor_scales": CaseSpec(workload=workloads.brief, tensor_scales=True),
         "long": _THOROUGH_STRESSES["long"],
         **_QUICK_STRESSES,
+        "longest": _QUICK_STRESSES["longest"].changed(share=2.0),
     }
     if layer.kind == "mla" and "indexer" not in layer.features:
         cases["expanded_latent"] = CaseSpec(situation="expanded_latent")
@@ -241,6 +242,11 @@ def _stressed_situations() -> Named:
         for name in RECURRENCES:
             case = stresses["numerics"].changed(situation=name, config={"dtype": dtype})
             yield f"{name}_{dtype}_numerics", case
+    # Without a limit on its time steps, which would hide a softplus that overflows.
+    yield (
+        "mamba2_plain_numerics",
+        stresses["numerics"].changed(situation="mamba2", plain_calls=True),
+    )
     for name in ("speculative", "sliding"):
         yield f"{name}_many_requests", stresses["many_requests"].changed(situation=name, share=0.06)
     wide = {"window": 300}

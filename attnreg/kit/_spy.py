@@ -55,7 +55,9 @@ class SpiedPlugin:
             raise error.__cause__ or error from None  # it is about to be wrapped again
         if not isinstance(backend, Backend):
             return backend
-        self.spies.append(Spy(backend, context, self._strided_table))
+        self.spies.append(
+            Spy(backend, context, self._strided_table and context.spec.kind != "state")
+        )
         return self.spies[-1]
 
     def overran_workspace(self) -> bool:
@@ -121,12 +123,12 @@ class Spy(Backend[Any, Any]):
             if result is not None:
                 result.fill_(math.nan)
         with self._rules():
-            cast(Any, self._backend).forward_extended(metadata, step, call, extras)
+            cast(Any, self._backend).forward_extended(metadata, self._shown(step), call, extras)
 
     def select_tokens(self, metadata: Any, step: Step, call: Any) -> None:
         call.out.zero_()
         with self._rules():
-            cast(Any, self._backend).select_tokens(metadata, step, call)
+            cast(Any, self._backend).select_tokens(metadata, self._shown(step), call)
 
     def close(self) -> None:
         self._backend.close()

@@ -150,9 +150,9 @@ class AtMost64Parts(Kernel):
         return super().parts(length)[:64]
 
 
-class AtMost128Requests(Kernel):
+class AtMost32Requests(Kernel):
     def requests(self, lengths):
-        return super().requests(lengths)[:128]
+        return super().requests(lengths)[:32]
 
 
 class PageIdsIn16Bits(Kernel):

@@ -15,7 +15,8 @@ def check(case, build=RecurrenceBackend):
     info = {"kinds": ["state"], "features": state.attnreg_backend().features, "contract": 2}
     report = Support("ALWAYS", "made for a test", padding="EMPTY")
     registry = Registry([make_plugin("subject", report, build=build, **info)])
-    return [each.check for each in kit.check("subject", registry=registry, only=[case]).failures]
+    report = kit.check("subject", registry=registry, thorough="numerics" in case, only=[case])
+    return [each.check for each in report.failures]
 
 
 def changing(change):
@@ -77,6 +78,17 @@ def test_a_reused_slot_that_is_not_cleared_is_caught(monkeypatch):
 
     monkeypatch.setattr(recurrences._Requests, "state", stale)
     assert check("mamba1")
+
+
+def test_a_softplus_that_overflows_is_caught(monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "softplus", lambda x: x.exp().log1p())
+    assert check("mamba2_plain_numerics")
+
+
+def test_a_state_that_passes_through_the_model_s_dtype_is_caught(monkeypatch):
+    load = recurrences._Requests.state
+    monkeypatch.setattr(recurrences._Requests, "state", lambda r: load(r).bfloat16().float())
+    assert check("gated_delta_bfloat16_numerics") == ["writes"]
 
 
 def test_a_state_that_is_lost_at_a_chunk_s_edge_is_caught(monkeypatch):

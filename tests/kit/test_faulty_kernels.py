@@ -59,7 +59,7 @@ def test_the_kernel_that_the_faults_start_from_is_sound():
         (kernels.SinkInEveryPart, "long", {"sinks": True}, "eager", "long context"),
         (kernels.DropsTheRemainder, "long", {"config": {"dtype": "bfloat16"}}, "eager", "long"),
         (kernels.AtMost64Parts, "longest", {"config": {"max_seq_len": 66_000}}, "eager", "long"),
-        (kernels.AtMost128Requests, "many_requests", {}, "eager", "this many requests"),
+        (kernels.AtMost32Requests, "many_requests", {"config": {"max_seqs": 40}}, "eager", "many"),
         (kernels.PageIdsIn16Bits, "many_pages", {}, "eager", "overflows 16 or 32 bits"),
         (kernels.OffsetsIn32Bits, "large_cache", {}, "eager", "overflows 16 or 32 bits"),
         (kernels.KeepsTheFirstScales, "stacked", {"config": {"kv_dtype": "fp8"}}, "eager", "layer"),
