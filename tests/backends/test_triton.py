@@ -44,3 +44,13 @@ def test_an_fp8_cache_is_rounded_up_to_the_next_power_of_two(dtype):
     with Runner(plan, model, cache, inputs=inputs) as runner:
         runner.run(Batch([1], [0], [[0]]), x=x)
     assert torch.equal(cache.kv[0].keys[0, :1].float(), x.to(dtype).float())
+
+
+@pytest.mark.parametrize(("name", "drafts"), [("cap-temperature", 0), ("mha", 2), ("mla", 0)])
+def test_requests_that_share_a_prefix_read_it_together(name, drafts):
+    limits = {**LIMITS, "max_seqs": 5, "page_size": 8, "speculative_tokens": drafts}
+    engine = Engine([SPECS[name]], mode="NONE", **limits)
+    engine.step({"a": 100, "alone": 9})
+    for other, tokens in (("b", 96), ("c", 80)):
+        engine.fork("a", other, tokens)
+    engine.step(dict.fromkeys(("b", "alone", "a", "c"), 1 + drafts))

@@ -1,7 +1,6 @@
-"""The work list, built in the interpreter with a real GPU's tilings."""
+"""The work lists, built in the interpreter with a real GPU's tilings."""
 
 from collections import defaultdict
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,36 +12,95 @@ from attnreg import Config, Step, StepShape, StepTensors
 from tests.backends.triton_cases import heads
 
 pytest.importorskip("triton", minversion="3.7")
+from attnreg_backends.triton.balance import DecodeList
 from attnreg_backends.triton.schedule import WorkList
 from attnreg_backends.triton.tiling import tilings
 
 REQUESTS = st.lists(st.tuples(st.integers(1, 40), st.integers(0, 20_000)), min_size=1, max_size=4)
+WINDOWS = st.sampled_from([None, 100, 5000])
+PAGE, CPU = 64, torch.device("cpu")
 
 
-@settings(max_examples=20)
-@given(REQUESTS, st.sampled_from([None, 100, 5000]), st.integers(0, 2))
-def test_items_cover_each_tiles_keys_once_and_stay_within_the_buffers(requests, window, which):
-    spec = heads(14, 2, 128, window=window)
-    config = Config(device="h100", max_seqs=4, max_tokens=160)
-    tiling = sum(tilings(config, spec), ())[which]
-    tiling = replace(tiling, longest=2**30, slot_rows=tiling.rows, prefix=None, sharers=0)
+def built(kind, tiling, spec, config, requests, table=None):
     query, computed = np.array(requests).T
     starts, lens = (torch.tensor(each).int() for each in ([0, *query.cumsum()], query + computed))
-    shape = StepShape(query.sum(), len(query), False, query.max(), lens.max().item(), False)
-    shape = StepShape(*map(int, shape))
-    work = WorkList(tiling, spec, config, torch.device("cpu"))
+    shape = StepShape(*map(int, (query.sum(), len(query), 0, query.max(), lens.max(), 0)))
     tensors = StepTensors(None, None, starts, lens, starts, *[None] * 3)
-    work.build(Step(shape, 0, 0, None, tensors), page_size=16)
+    if table is None:
+        table = torch.arange(len(lens) * 320).view(-1, 320).int()
+    work = kind(tiling, spec, config, CPU)
+    work.build(Step(shape, 0, 0, None, tensors, page_table=table, shares_pages=0 * lens), PAGE)
+    return work, shape, starts.tolist()
+
+
+@settings(max_examples=12)
+@given(REQUESTS, WINDOWS)
+def test_items_cover_each_tiles_keys_once_and_stay_within_the_buffers(requests, window):
+    spec, config = heads(14, 2, 128, window=window), Config(device="h100", max_seqs=4)
+    (tiling,) = tilings(config, spec).mixed
+    work, shape, starts = built(WorkList, tiling, spec, config, requests)
 
     count, ranges = work.table[0, 0].item(), defaultdict(list)
-    assert count <= work.max_items(shape) <= len(work.items)
-    for index, (first, _, _, _, row, low, high, part) in enumerate(work.items[:count].tolist()):
-        assert part < 0 or index < tiling.target
+    assert count <= work.programs(shape) <= len(work.items)
+    for first, _, _, _, row, low, high, slot in work.items[:count].tolist():
+        assert slot < tiling.target
         ranges[first, row] += range(low, high)
     expected = {}
-    for first, (new, context) in zip(starts.tolist(), requests, strict=False):
+    for first, (new, context) in zip(starts, requests, strict=False):
         for row in range(0, new * 7, tiling.rows):
             low = max(0, context + row // 7 + 1 - (window or 10**9))
             high = context + min(new, (row + tiling.rows - 1) // 7 + 1)
             expected[first, row] = high - low, low, high - 1
     assert {tile: (len(keys), keys[0], keys[-1]) for tile, keys in ranges.items()} == expected
+
+
+def decode_list(contexts, window=None, table=None):
+    spec, config = heads(64, 16, 128, window=window), Config(device="h100", max_seqs=16)
+    requests = [(1, context) for context in contexts]
+    work, _, _ = built(DecodeList, tilings(config, spec).decodes[0], spec, config, requests, table)
+    return work, work.items[: work.shares[-1]].tolist()
+
+
+@settings(max_examples=8)
+@given(st.lists(st.integers(1, 20_000), min_size=1, max_size=12), WINDOWS)
+def test_a_decode_reads_each_key_once_in_shares_of_about_equal_size(contexts, window):
+    work, items = decode_list(contexts, window)
+    ranges, shares, tiling = defaultdict(list), work.shares.tolist(), work.tiling
+    for request, _, _, _, _, low, high, _ in items:
+        ranges[request] += range(low, high)
+    firsts = [max(0, context + 1 - (window or 10**9)) for context in contexts]
+    assert [*ranges.values()] == [[*range(a, b + 1)] for a, b in zip(firsts, contexts, strict=True)]
+    slots = [item[7] for item in items if item[7] >= 0]
+    assert slots == [*range(len(slots))]
+    assert len(slots) <= 2 * tiling.target
+
+    loads = [
+        sum(item[6] - item[5] for item in items[start:end])
+        for start, end in zip(shares, shares[1:], strict=False)
+    ]
+    fair = (sum(loads) + len(contexts) * tiling.start_cost) / tiling.target
+    assert max(loads) <= 1.2 * fair + 3 * tiling.keys
+
+
+def prefixes(rows, context):
+    """The size and the length of each group, given each request's first pages."""
+    table = torch.arange(1000, 1000 + len(rows) * 320).view(-1, 320).int()
+    for row, pages in zip(table, rows, strict=True):
+        row[: len(pages)] = torch.tensor(pages)
+    _, items = decode_list([context] * len(rows), table=table)
+    found = defaultdict(int)
+    for first_member, members, length, _, _, low, high, _ in items:
+        found[first_member, members] += (high - low) * (length < 0)
+    return [(members, keys) for (_, members), keys in found.items() if keys]
+
+
+def test_long_documents_win_over_a_prompt_that_all_share():
+    prompt, first, second = [*range(8)], [*range(100, 170)], [*range(200, 290)]
+    rows = [prompt + document for document in (first, second, [], first, second, first)]
+    assert prefixes(rows, 9000) == [(3, 78 * PAGE), (2, 98 * PAGE)]
+
+
+def test_a_prefix_ends_at_the_first_page_that_differs_and_before_any_that_is_written():
+    same, holed = [*range(100)], [*range(30), 999, *range(31, 100)]
+    assert prefixes([same, holed, same], 9000) == [(2, 100 * PAGE)]
+    assert prefixes([same, same], 90 * PAGE - 1) == [(2, 89 * PAGE)]

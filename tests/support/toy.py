@@ -148,6 +148,12 @@ class Engine:
         self.free_pages += self.pages.pop(name)
         self.free_slots.append(self.slots.pop(name))
 
+    def fork(self, name, other, tokens):
+        """Start `other` on the pages that hold the first `tokens` of `name`."""
+        self.history[other] = self.history[name][:tokens]
+        self.pages[other] = self.pages[name][: tokens // self.plan.page_size]
+        self.slots[other] = self.free_slots.pop()
+
     def schedule(self, work, table="lists", **batch):
         """The batch, its input, and what each request's history is after it."""
         rows, computed = [], []

@@ -1,4 +1,4 @@
-"""The attention kernel for every GPU: one program for each work item and KV head."""
+"""The attention kernel for every GPU: one program for each KV head of an item, or of a share."""
 
 import triton
 import triton.language as tl
@@ -23,6 +23,7 @@ def attend(
     outputs,
     scale,
     writes,
+    shares,
     L: tl.constexpr,
     T: tl.constexpr,
     NEW_TOKENS: tl.constexpr,
@@ -35,22 +36,20 @@ def attend(
     """
     await_inputs(OVERLAP)
     index, kv_head = tl.program_id(0) // L.kv_heads, tl.program_id(0) % L.kv_heads
-    count, item = tl.load(table), read_row(items + index * FIELDS)
     operands = (page_table, table_stride, queries, cache, rests, outputs, scale, kv_head)
-    if T.prefix is None:
-        if index < count:
+    if shares is None:
+        item = read_row(items + index * FIELDS)
+        if index < tl.load(table):
             _run_own(items + index * FIELDS, item, operands, writes, L, T, NEW_TOKENS)
     else:
-        grid = tl.num_programs(0) // L.kv_heads
-        while index < count:
-            if item[2] < 0:
-                _run_prefix(table, items + index * FIELDS, item, operands, L, T)
+        share, tile = index // T.request_tiles, index % T.request_tiles
+        for each in range(tl.load(shares + share), tl.load(shares + share + 1)):
+            place = items + (each * T.request_tiles + tile) * FIELDS
+            item = read_row(place)
+            if T.prefix is not None and item[2] < 0:
+                _run_prefix(table, place, item, operands, L, T)
             else:
-                _run_own(items + index * FIELDS, item, operands, writes, L, T, NEW_TOKENS)
-            # Idle programs cost time, so the grid has no room for the most prefixes there can be.
-            # The last programs, whose items are the shortest, take what is left over.
-            index = tl.where(index < grid, 2 * grid - 1 - index, count)
-            item = read_row(items + tl.minimum(index, count - 1) * FIELDS)
+                _run_own(place, item, operands, writes, L, T, NEW_TOKENS)
 
 
 @triton.jit

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from attnreg import AttentionBackend, AttentionCall, AttentionExtras, BackendContext, Step
 from attnreg_backends.expansion import run_absorbed
+from attnreg_backends.triton.balance import DecodeList
 from attnreg_backends.triton.run import Attention, Operands
 from attnreg_backends.triton.schedule import WorkList
 from attnreg_backends.triton.tiling import Tiling, tilings
@@ -25,8 +26,7 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
 
     def allocate(self, step: Step) -> Sequence[Attention]:
         if step.shape.decode:
-            tiles = next(iter(self._decodes.values())).work.max_tiles(step.shape)
-            return (self._decodes[self._tilings.for_decode(tiles)],)
+            return (self._decodes[self._tilings.for_decode(step.shape.requests)],)
         return self._mixed
 
     def eager(self, step: Step) -> Sequence[Attention]:
@@ -41,7 +41,7 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
 
     def derive(self, metadata: Sequence[Attention], step: Step) -> None:
         for each in metadata:
-            if _is_warm_up(step):
+            if _is_warm_up(step) and isinstance(each.work, DecodeList):
                 each.work.find_groups(step, self.context.page_size)
             each.work.build(step, self.context.page_size)
 
@@ -82,7 +82,7 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
 
     def _attention(self, tiling: Tiling) -> Attention:
         config, device = self.context.config, self.context.driver.device
-        work = WorkList(tiling, self.spec, config, device)
+        work = (DecodeList if tiling.request_tiles else WorkList)(tiling, self.spec, config, device)
         return Attention(work, self.spec, self.context.workspace, config.device.sm_count)
 
 

@@ -71,7 +71,7 @@ class Attention:
             *((query, *query.stride()[:2]), cache_argument(cache), rests, outputs),
             float(self._spec.softmax_scale),
         )
-        programs = max(1, work.max_items(shape)) * layer.kv_heads
+        programs = work.programs(shape) * layer.kv_heads
         is_plain = outputs.slopes is outputs.lookahead is None  # Hopper's kernel takes neither
         if tiling.fallback and is_plain and _can_copy(operands, layer):
             self._run_persistent(programs, arguments, layer)
@@ -84,7 +84,8 @@ class Attention:
             new_tokens = ceil_power_of_2(tiling.longest) if new else 0
             options: dict[str, Any] = {"num_warps": tiles.warps, "num_stages": tiles.stages}
             options |= {"maxnreg": tiles.registers} if tiles.registers else {}
-            launch(attend, programs, *arguments, writes, layer, tiles, new_tokens, **options)
+            rest = (writes, work.shares, layer, tiles, new_tokens)
+            launch(attend, programs, *arguments, *rest, **options)
 
         if work.may_split(shape) or always_merge:
             rows = min(tiling.slot_rows, shape.max_query_len * layer.group)

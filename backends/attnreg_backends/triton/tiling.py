@@ -35,6 +35,8 @@ class Tiling:
         least_span: No part has fewer keys than about this.
         slot_rows: The most rows of a tile that a request can have.
         shortest: It takes the requests with query lengths from this to `longest`.
+        request_tiles: Set for decodes: the tiles of one request. `target` counts them as one.
+        start_cost: For decodes, the keys that a program could read while it starts an item.
         prefix: The tiles for a prefix that requests share, if those are looked for.
         sharers: The most requests among which they are.
         fallback: Set for Hopper's persistent kernel: the tiles for rows that it cannot copy.
@@ -51,6 +53,8 @@ class Tiling:
     slot_rows: int
     shortest: int = 1
     longest: int = _ANY_LENGTH
+    request_tiles: int = 0
+    start_cost: int = 0
     prefix: "Tiling | None" = None
     sharers: int = 0
     fallback: "Tiling | None" = None
@@ -58,14 +62,19 @@ class Tiling:
     query_stages: int = 1
 
     @property
+    def slack(self) -> int:
+        """In a decode, no cut is nearer than this to a request's end."""
+        return self.least_span * 3 // 4
+
+    @property
     def split_tiles(self) -> int:
         """The most tiles that can need merging."""
-        return self.target // 2 + self.sharers
+        return (self.target + self.sharers) * self.request_tiles or self.target // 2
 
     def partial_floats(self, spec: AttentionSpec) -> int:
         """Room for each part's output and log-sum."""
-        rows = (self.target + 2 * self.sharers) * self.slot_rows
-        rows += self.target * self.prefix.rows if self.prefix else 0
+        slots = 2 * (self.target + self.sharers) * self.request_tiles or self.target
+        rows = slots * self.slot_rows + (self.target * self.prefix.rows if self.prefix else 0)
         return rows * spec.cache_heads * (spec.value_dim + 1)
 
 
@@ -81,9 +90,9 @@ class Tilings(NamedTuple):
     decodes: tuple[Tiling, ...]
     mixed: tuple[Tiling, ...]
 
-    def for_decode(self, tiles: int) -> Tiling:
+    def for_decode(self, requests: int) -> Tiling:
         deep, light = self.decodes[0], self.decodes[-1]
-        return deep if tiles <= deep.target else light
+        return deep if requests <= deep.target else light
 
 
 def tilings(config: Config, spec: AttentionSpec) -> Tilings:
@@ -112,9 +121,17 @@ def tilings(config: Config, spec: AttentionSpec) -> Tilings:
 
 def _for_decodes(tiling: Tiling, prefix: Tiling, config: Config, spec: AttentionSpec) -> Tiling:
     rows = config.query_len * spec.num_heads // spec.cache_heads
-    tiling = replace(tiling, longest=config.query_len, slot_rows=min(rows, tiling.rows))
+    tiles = -(-rows // tiling.rows)
+    tiling = replace(
+        tiling,
+        target=max(1, tiling.target // tiles),
+        slot_rows=min(rows, tiling.rows),
+        longest=config.query_len,
+        request_tiles=tiles,
+        start_cost=tiling.least_span // 2,
+    )
     # A window moves with each request, and a prefix's tile must hold at least two of them.
-    if spec.window or config.max_seqs < 2 or rows > min(tiling.rows, prefix.rows // 2):
+    if spec.window or min(config.max_seqs, tiling.target, prefix.rows // rows) < 2 or tiles > 1:
         return tiling
     return replace(tiling, prefix=prefix, sharers=min(config.max_seqs, MOST_SHARERS))
 
@@ -127,17 +144,19 @@ def workspace_bytes(config: Config, spec: AttentionSpec) -> int:
 
 def work_list_rows(tiling: Tiling, config: Config, spec: AttentionSpec) -> int:
     """Room for the counts, the split tiles, their parts, and the largest step's tiles."""
-    tokens = min(config.step_tokens, (config.max_seqs + 1) * tiling.longest)
-    tiles = config.max_seqs + 1 + tokens * (spec.num_heads // spec.cache_heads) // tiling.rows
-    return 1 + tiling.split_tiles + tiling.target + tiling.sharers + tiles
+    if tiling.request_tiles:
+        items = (config.max_seqs + 1 + tiling.target + tiling.sharers) * tiling.request_tiles
+    else:
+        rows = config.step_tokens * (spec.num_heads // spec.cache_heads)
+        items = config.max_seqs + 1 + tiling.target + rows // tiling.rows
+    return 1 + tiling.split_tiles + items
 
 
 def metadata_bytes(config: Config, spec: AttentionSpec) -> int:
     decodes, mixed = tilings(config, spec)
-    return 4 * sum(
-        ITEM_FIELDS * work_list_rows(each, config, spec) + GROUP_FIELDS * each.sharers
-        for each in decodes + mixed
-    )
+    rows = sum(work_list_rows(each, config, spec) for each in decodes + mixed)
+    beside = sum(GROUP_FIELDS * each.sharers + each.target + 1 for each in decodes)
+    return 4 * (ITEM_FIELDS * rows + beside)
 
 
 def fits(config: Config, spec: AttentionSpec) -> bool:
