@@ -74,7 +74,9 @@ def _priority(config: Config, spec: AttentionSpec) -> int:
     if config.device.platform == "cpu":
         return -100  # interpreted: for tests, not for speed
     if spec.latent:
-        return 30
+        # FlashInfer's kernel is the faster one once arithmetic bounds a decode.
+        has_few_rows = spec.num_heads * config.query_len <= 32
+        return 80 if has_few_rows and config.device.capability == 90 else 30
     # Its tiles were tuned on Hopper. On SM10x the vendor's kernels come first.
     return 40 if config.device.capability // 10 == 10 else 60
 

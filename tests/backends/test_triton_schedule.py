@@ -12,6 +12,8 @@ from attnreg import Config, Step, StepShape, StepTensors
 from tests.backends.triton_cases import heads
 
 pytest.importorskip("triton", minversion="3.7")
+import itertools
+
 from attnreg_backends.triton.balance import DecodeList
 from attnreg_backends.triton.schedule import WorkList
 from attnreg_backends.triton.tiling import tilings
@@ -76,7 +78,7 @@ def test_a_decode_reads_each_key_once_in_shares_of_about_equal_size(contexts, wi
 
     loads = [
         sum(item[6] - item[5] for item in items[start:end])
-        for start, end in zip(shares, shares[1:], strict=False)
+        for start, end in itertools.pairwise(shares)
     ]
     fair = (sum(loads) + len(contexts) * tiling.start_cost) / tiling.target
     assert max(loads) <= 1.2 * fair + 3 * tiling.keys
