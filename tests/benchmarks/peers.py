@@ -262,21 +262,27 @@ def fa3_ragged(load):
 
 
 def cudnn(load):
-    """Through torch: dense for prompts of one length, and otherwise packed."""
+    """Through torch: one call for prompts of one length, and otherwise one for each.
+
+    torch's packed form builds a plan at every call, and a graph of it crashes the process.
+    """
     tensors, check = _uncached(load)
-    count, longest = len(load.query_lens), int(load.query_lens.max())
-    if count * longest == load.tokens:
-        dense = [each.unflatten(0, (count, longest)).transpose(1, 2) for each in tensors]
-        attend = torch.ops.aten._scaled_dot_product_cudnn_attention
-        return load.time_peer(
-            lambda kv: attend(*dense, None, False, 0.0, True)[0],
-            lambda out: check(out.transpose(1, 2).flatten(0, 1)),
-        )
-    offsets = _offsets(load.query_lens).to(load.device)
-    packed = (*tensors, None, offsets, offsets, longest, longest, True, 0.0, True)
-    attend = torch.ops.aten._cudnn_attention_forward
-    # Few layers, since torch may build a plan for each packed call. None of them reads a cache.
-    return load.time_peer(lambda kv: attend(*packed)[0], check, layers=4)
+    lengths = load.query_lens.tolist()
+    attend = torch.ops.aten._scaled_dot_product_cudnn_attention
+    if len({*lengths}) == 1:
+        batches = [[each.unflatten(0, (len(lengths), -1)) for each in tensors]]
+    else:
+        batches = [*zip(*(each[None].split(lengths, 1) for each in tensors), strict=True)]
+    outs = []
+
+    def run_layer(kv):
+        dense = ([each.transpose(1, 2) for each in batch] for batch in batches)
+        outs[:] = [attend(*batch, None, False, 0.0, True)[0] for batch in dense]
+        return outs[-1]
+
+    return load.time_peer(
+        run_layer, lambda _: check(torch.cat([out.transpose(1, 2).flatten(0, 1) for out in outs]))
+    )
 
 
 def _time_write(load, write):

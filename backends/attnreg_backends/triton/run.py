@@ -72,8 +72,7 @@ class Attention:
             float(self._spec.softmax_scale),
         )
         programs = work.programs(shape) * layer.kv_heads
-        is_plain = outputs.slopes is outputs.lookahead is None  # Hopper's kernel takes neither
-        if tiling.fallback and is_plain and _can_copy(operands, layer):
+        if tiling.fallback and _can_copy(operands, layer):
             self._run_persistent(programs, arguments, layer)
         else:
             tiles = tiling.fallback or tiling

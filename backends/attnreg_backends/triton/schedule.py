@@ -37,8 +37,8 @@ class WorkList:
     """The items of the requests that one tiling takes.
 
     Long requests are split into parts of about equal work, so that one cannot hold up the rest.
-    Parts come first in the list, and a part's place there is also its slot. Each item has a program
-    of its own, unless the kernel is persistent.
+    Parts come first in the list, and a part's place there is also its slot. Each item has a
+    program of its own, unless the kernel is persistent.
     """
 
     shares: torch.Tensor | None = None

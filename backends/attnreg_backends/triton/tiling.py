@@ -180,7 +180,9 @@ class _Fit:
     def __init__(self, config: Config, spec: AttentionSpec) -> None:
         self._device, self._heads = config.device, spec.cache_heads
         self._is_exact = config.dtype == "float32"
-        self._is_plain = not (self._is_exact or config.fp8_kv or spec.latent)
+        self._is_plain = not any(
+            (self._is_exact, config.fp8_kv, spec.latent, spec.alibi, spec.spans)
+        )
         # On SM10x, taller tiles keep more copies of a latent, and how many depends on the compiler.
         self._most_rows = 32 if spec.latent and config.device.capability // 10 == 10 else 256
         self.width = tile_side(spec.value_dim)
