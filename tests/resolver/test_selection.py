@@ -146,7 +146,7 @@ def test_only_candidates_on_a_detected_device_are_asked_whether_they_can_run():
     ("device", "spec", "options", "served_by", "refusal"),
     [
         ("sm80", {"sinks": True}, {}, "triton", "flashinfer: does not support sinks"),
-        ("sm86", {"head_dim": 512}, {}, "reference", "triton: head size 512 is above 256"),
+        ("sm86", {"head_dim": 640}, {}, "reference", "triton: head size 640 is above 512"),
         ("sm80", {}, {"kv_dtype": "e4m3"}, "flashinfer", "triton: an e4m3 cache needs SM89"),
     ],
 )
