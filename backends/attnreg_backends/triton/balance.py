@@ -88,7 +88,8 @@ def _balance(
 
     # Items go in the order of the requests. Split tiles and their slots go group by group.
     place, own_place = 0 * load, 0 * load
-    first_item, first_prefix_item, first_tile, first_slot, share_start, tiles = 0, 0, 0, 0, 0, 0
+    first_item, first_prefix_item, first_tile, first_slot = 0, 0, 0, 0
+    share_start, tiles, most_parts = 0, 0, 0
     for start in range(0, requests, _BLOCK):
         other = start + tl.arange(0, _BLOCK)
         _low, _high, cost, leader, prefix, led = _measure(batch, other, R, T)
@@ -104,7 +105,8 @@ def _balance(
         first_slot += tl.sum(tl.where(is_earlier, slots, 0))
         share_start += tl.sum(tl.minimum(tl.maximum(own - prefix_programs - first, 0), parts))
         tiles += tl.sum(tl.minimum(slots, 1))
-    tl.store(table + 1, tiles * T.request_tiles, mask=own == 0)
+        most_parts = tl.maximum(most_parts, tl.max(slots))
+    store_row(table, (0, tiles * T.request_tiles, 0, most_parts), own == 0)
     among_prefixes = own * prefix_items // tl.maximum(prefix_programs, 1)
     share_start = tl.where(own < prefix_programs, among_prefixes, prefix_items + share_start)
     tl.store(shares + own, share_start, mask=own <= T.target)
@@ -153,7 +155,7 @@ def _divide(batch, R: tl.constexpr, T: tl.constexpr):
     # Where slightly fewer programs divide the requests evenly, equal lengths need fewest cuts.
     most, requests = T.target - prefix_programs, tl.maximum(requests, 1)
     even = tl.cdiv(requests, tl.cdiv(requests, most)) * tl.maximum(most // requests, 1)
-    programs = tl.where(even * 10 >= most * 9, even, most)
+    programs = tl.where(even * 100 >= most * T.evenness, even, most)
     load = tl.maximum(tl.cdiv(own_work, programs), T.least_span)
     return shared_work, allowed, prefix_items, prefix_programs, load
 

@@ -10,9 +10,9 @@ import triton.experimental.gluon.language as gl
 from triton.experimental import gluon
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnreg_backends.triton import softmax
-from attnreg_backends.triton.launch import await_inputs
 from attnreg_backends.triton.schedule import FIELDS, read_row
 from attnreg_backends.triton.write import cache_rows
 
@@ -54,7 +54,7 @@ def attend_hopper(
     q_ring, k_ring = _ring(T.query_stages, _THREADS), _ring(T.stages, _THREADS)
     rings = (_ring(2, 1), q_ring, k_ring, _ring(T.stages, _THREADS))
 
-    await_inputs(OVERLAP)
+    gdc_wait()
     keys, values = cache[0], cache[1]
     sources = (queries, keys, keys + L.dim if rests is None else rests, values)
     work = (items, gl.load(table) * L.kv_heads)
@@ -133,10 +133,11 @@ def _copy(
     in_block = gl.arange(0, T.keys, gl.SliceLayout(1, layout))
 
     index, done, block = gl.program_id(0), gl.to_tensor(0), gl.to_tensor(0)
+    item = read_row(items + index // L.kv_heads * FIELDS)
     while index < count:
         _announce(drawn, drawn_ring, done, index)
-        item, kv_head = items + index // L.kv_heads * FIELDS, index % L.kv_heads
-        first_token, query_len, seq_len, request, first_row, low, high, _slot = read_row(item)
+        kv_head = index % L.kv_heads
+        first_token, query_len, seq_len, request, first_row, low, high, _slot = item
         pages = page_table + request.to(gl.int64) * stride
         at = (low + in_block).to(gl.uint32)
         page = gl.load(pages + at // L.page_size, mask=at < high, other=0)
@@ -154,11 +155,6 @@ def _copy(
         async_copy.mbarrier_arrive(q_ring[0].index(q_stage), increment_count=False)
 
         for start in range(low, gl.maximum(high, low + 1), T.keys):
-            if start + T.keys >= high:
-                # Each item makes one draw, so the last draw can leave the counter at zero.
-                ticket = gl.atomic_add(counter, 1, sem="relaxed")
-                gl.store(counter, 0, mask=ticket == count - 1)
-                index = gl.num_programs(0) + ticket
             at = (start + in_block).to(gl.uint32)
             offset, exists = at % L.page_size, at < high
             stage = _await_free(k_ring, block)
@@ -169,16 +165,30 @@ def _copy(
                 _copy_rows(k_rest.index(stage), rest, exists, L.rest, layout)
             async_copy.mbarrier_arrive(k_ring[0].index(stage), increment_count=False)
 
+            if start + T.keys >= high:
+                index = _draw(counter, count)
             value = cache_rows(values, page, offset, kv_head, gl.constexpr(L.value_strides))
             page = gl.load(pages + (at + T.keys) // L.page_size, mask=at + T.keys < high, other=0)
             stage = _await_free(v_ring, block)
             _copy_rows(v.index(stage), value, exists, L.value_dim, layout)
             async_copy.mbarrier_arrive(v_ring[0].index(stage), increment_count=False)
             block += 1
-        done += 1
+        done, item = done + 1, read_row(items + gl.minimum(index, count - 1) // L.kv_heads * FIELDS)
+    # Let in earlier, the next kernel's programs would crowd onto the few idle multiprocessors.
+    gdc_launch_dependents()
     _announce(drawn, drawn_ring, done, index)
     async_copy.commit_group()
     async_copy.wait_group(0)
+
+
+@gluon.jit
+def _draw(counter, count):
+    """The next item. Each item makes one draw, so the last draw can leave the counter at zero."""
+    ticket = count
+    if count > gl.num_programs(0):
+        ticket = gl.atomic_add(counter, 1, sem="relaxed")
+        gl.store(counter, 0, mask=ticket == count - 1)
+    return gl.num_programs(0) + ticket
 
 
 @gluon.jit

@@ -15,13 +15,18 @@ _STRIP = tl.constexpr(8)
 def merge(table, outputs, rows, L: tl.constexpr, T: tl.constexpr, OVERLAP: tl.constexpr):
     """A fixed grid walks the split tiles, of which only the first `rows` rows can be in use."""
     await_inputs(OVERLAP)
-    tiles = tl.load(table + 1)
-    # Few tiles have many parts each, and many have few. Either way, aim at one round of loads.
-    if tiles * L.kv_heads * rows <= tl.num_programs(0):
-        _merge_strips(table, outputs, tiles, rows, L, T, 1, _ELEMENTS // L.value_block)
+    tiles, most_parts = tl.load(table + 1), tl.load(table + 3)
+    # Single rows suit tiles of many parts, and strips suit many tiles. Rounds of loads decide.
+    deep: tl.constexpr = _ELEMENTS // L.value_block
+    strip: tl.constexpr = _STRIP if T.slot_rows > _STRIP // 2 else _STRIP // 2
+    shallow: tl.constexpr = max(1, deep // strip)
+    units, programs = tiles * L.kv_heads, tl.num_programs(0)
+    by_row = tl.cdiv(units * rows, programs) + tl.cdiv(most_parts, deep)
+    by_strip = tl.cdiv(units * tl.cdiv(rows, strip), programs) + tl.cdiv(most_parts, shallow)
+    if by_row <= by_strip:
+        _merge_strips(table, outputs, tiles, rows, L, T, 1, deep)
     else:
-        parts: tl.constexpr = max(1, _ELEMENTS // L.value_block // _STRIP // 2)
-        _merge_strips(table, outputs, tiles, rows, L, T, _STRIP, parts)
+        _merge_strips(table, outputs, tiles, rows, L, T, strip, shallow)
 
 
 @triton.jit

@@ -89,7 +89,7 @@ class Attention:
         if work.may_split(shape) or always_merge:
             rows = min(tiling.slot_rows, shape.max_query_len * layer.group)
             units = min(work.max_tiles(shape), tiling.split_tiles) * layer.kv_heads * rows
-            programs = max(1, min(units, 4 * self._sm_count))
+            programs = max(1, min(units, 3 * self._sm_count))
             launch(merge, programs, work.table, outputs, rows, layer, tiling)
 
     def _run_persistent(self, items: int, arguments: tuple[Any, ...], layer: Layer) -> None:

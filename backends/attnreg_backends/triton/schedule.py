@@ -11,7 +11,8 @@ from attnreg_backends.triton.launch import await_inputs, launch
 from attnreg_backends.triton.tiling import ITEM_FIELDS, Tiling, work_list_rows
 
 # A work list is a table of rows of this many int32s. Row 0 holds the number of items, the number
-# of split tiles, and a persistent kernel's counter. The split tiles follow, and then the items.
+# of split tiles, a persistent kernel's counter, and the most parts that a tile has. The split tiles
+# follow, and then the items.
 #
 #   A split tile:     first token, query length, length, first row, first slot, parts
 #   An item:          first token, query length, length, table row, first row, keys from, to, slot
@@ -109,7 +110,7 @@ def _schedule(
 
     # Counts over all requests, and over those that go before this one: the longer ones, so that
     # the device finishes on short items.
-    all_parts, all_split, all_whole = 0, 0, 0
+    all_parts, all_split, all_whole, most_parts = 0, 0, 0, 0
     parts_before, split_before, whole_before = 0, 0, 0
     for start in range(0, requests, _BLOCK):
         other = start + tl.arange(0, _BLOCK)
@@ -119,11 +120,12 @@ def _schedule(
         before = tl.where(span == own_span, other < request, span > own_span).to(tl.int32)
         all_parts += tl.sum(split * parts)
         all_split += tl.sum(split)
+        most_parts = tl.maximum(most_parts, tl.max(tl.where(split > 0, parts, 0)))
         all_whole += tl.sum(tiles - split)
         parts_before += tl.sum(split * parts * before)
         split_before += tl.sum(split * before)
         whole_before += tl.sum((tiles - split) * before)
-    store_row(table, (all_parts + all_whole, all_split, 0), request == 0)
+    store_row(table, (all_parts + all_whole, all_split, 0, most_parts), request == 0)
 
     first = tl.where(own_parts > 1, parts_before, all_parts + whole_before)
     query_starts, seq_lens = lengths

@@ -55,6 +55,7 @@ class Tiling:
     longest: int = _ANY_LENGTH
     request_tiles: int = 0
     start_cost: int = 0
+    evenness: int = 90
     prefix: "Tiling | None" = None
     sharers: int = 0
     fallback: "Tiling | None" = None
@@ -199,7 +200,9 @@ class _Fit:
         wanted = -(-_BYTES_IN_FLIGHT // (in_flight - saved))
         # With the registers that the compiler takes, two programs of four warps fill the file.
         programs = min(wanted, self.room // (self.shared(rows, keys) - saved), 2)
-        return Tiling(rows, keys, self._warps(rows), _STAGES, self._items(programs), 128, rows)
+        # A thread keeps an address for each row that it copies, and has registers for 16.
+        warps = max(self._warps(rows), keys * self.width // 4096)
+        return Tiling(rows, keys, warps, _STAGES, self._items(programs), 128, rows)
 
     def for_arithmetic(self, rows: int) -> Tiling:
         rows, keys = self._sides(rows, 64, self.room)
