@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
 from attnreg._specs.dtypes import COMPUTE_DTYPES
-from attnreg._specs.layers import Indexer, Spec
+from attnreg._specs.layers import AttentionSpec, Indexer, Spec
 from attnreg._specs.report import CacheLayout
 from attnreg.kit import _workloads as workloads
 from attnreg.kit._situations import RECURRENCES, SITUATIONS
@@ -171,7 +171,7 @@ def own_cases(layer: Spec, *, on_cpu: bool, thorough: bool) -> Named:
         **_QUICK_STRESSES,
         "longest": _QUICK_STRESSES["longest"].changed(share=2.0),
     }
-    if layer.kind == "mla" and "indexer" not in layer.features:
+    if isinstance(layer, AttentionSpec) and _has_heads_to_expand(layer):
         cases["expanded_latent"] = CaseSpec(situation="expanded_latent")
     if not on_cpu:
         cases["limits"] = CaseSpec(workload=workloads.long, keeps_limits=True)
@@ -179,6 +179,10 @@ def own_cases(layer: Spec, *, on_cpu: bool, thorough: bool) -> Named:
         cases |= _THOROUGH_STRESSES
         cases |= {f"draw_{n}": CaseSpec(workload=workloads.drawn, seed=n) for n in range(1, 9)}
     return ((name, case.changed(layer=layer)) for name, case in cases.items())
+
+
+def _has_heads_to_expand(spec: AttentionSpec) -> bool:
+    return spec.latent is not None and spec.head_dim > spec.latent.rope_dim and not spec.indexer
 
 
 def _dtypes() -> Named:

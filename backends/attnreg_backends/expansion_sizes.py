@@ -25,7 +25,9 @@ def can_expand(config: Config, spec: AttentionSpec) -> bool:
     """Whether a step can hold a prompt that is worth it, and its scores are plain ones."""
     is_plain = not {*spec.features} - {"indexer"}
     fits = min(config.step_tokens, config.max_seq_len) >= LEAST_TOKENS
-    return bool(spec.latent) and is_plain and fits and _saving(spec) > 0
+    # A model that absorbs by itself may declare any head size.
+    has_heads = spec.latent is not None and spec.head_dim > spec.latent.rope_dim
+    return has_heads and is_plain and fits and _saving(spec) > 0
 
 
 def is_worth_expanding(spec: AttentionSpec, new: int, past: int, busy_rows: int = 0) -> bool:

@@ -120,6 +120,16 @@ def test_the_lse_and_shared_caches(backend, device, spec):
         assert engine.serve({"a": 70, "b": 2}, {"a": 1, "b": 1})[-1] == "FULL"
 
 
+@pytest.mark.parametrize("backend", ["triton", "flashinfer_mla"])
+@pytest.mark.parametrize("head_dim", [56, 64, 576])
+def test_a_head_size_that_only_an_absorbing_model_declares_needs_no_room(backend, head_dim):
+    odd, usual = (
+        plan_for([replace(MLA, head_dim=size)], backend=backend, device="h100", **OPTIONS)
+        for size in (head_dim, 192)
+    )
+    assert odd.workspace_bytes < usual.workspace_bytes
+
+
 def test_xqa_has_no_lse():
     with pytest.raises(attnreg.NoBackendError, match="supports lse only on SM10x"):
         plan_for([GQA], backend="trtllm", device="h100", lse=True, **OPTIONS)

@@ -1,6 +1,7 @@
 """Families with an indexer, shared caches, ALiBi or narrow values, against transformers."""
 
 import pytest
+import torch
 from transformers import CONFIG_MAPPING
 
 import attnreg
@@ -49,6 +50,19 @@ def test_an_indexer_with_drafts():
     model = tiny_model("glm_moe_dsa", **SHARED_INDICES)
     options = {"speculative_tokens": 2, "mode": "FULL_DECODE_ONLY"}
     assert run(model, **options).token_ids == greedy(model, PROMPTS, NEW)
+
+
+def test_ties_go_to_the_earlier_token(monkeypatch):
+    """With two heads a quarter of the scores are 0, and torch's top-k picks any of those."""
+
+    def stable_topk(scores, k, dim):
+        ordered = scores.sort(dim=dim, descending=True, stable=True)
+        return torch.return_types.topk([each[..., :k] for each in ordered])
+
+    model = tiny_model("deepseek_v32", **{**SPARSE, "index_n_heads": 2})
+    tokens = run(model).token_ids
+    monkeypatch.setattr(torch.Tensor, "topk", stable_topk)
+    assert tokens == greedy(model, PROMPTS, NEW)
 
 
 def test_a_long_prompt_runs_expanded():
