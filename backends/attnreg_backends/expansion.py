@@ -72,11 +72,12 @@ class Rest:
 
 @dataclass(frozen=True)
 class Split:
-    """One step's work."""
+    """One step's work. With `wide_sums`, its pieces are merged in float32."""
 
     runs: list[Run]
     pieces: list[Piece]
     rest: Rest | None
+    wide_sums: bool = False
 
 
 class Expanding(AttentionBackend[Metadata]):
@@ -99,8 +100,9 @@ class Expanding(AttentionBackend[Metadata]):
         self._piece_tokens, lengths = sizes.piece_tokens(config, spec), sizes.buffers(config, spec)
         start = sizes.buffers_start(config, spec, len(workspace))
         self.own_workspace = workspace[:start]
-        *rows, lses = workspace[start : start + sum(lengths)].split(lengths)
+        *rows, sums, lses = workspace[start : start + sum(lengths)].split(lengths)
         self._latents, self._heads, self._out = (t.view(getattr(torch, config.dtype)) for t in rows)
+        self._sums = sums.view(torch.float32)
         self._lse, self._piece_lse = lses.view(torch.float32).chunk(2)
         self._is_planned, self._planned = False, cast(Split | None, None)
 
@@ -152,15 +154,30 @@ class Expanding(AttentionBackend[Metadata]):
             run.attend(
                 query[run.rows], heads, out[run.rows], None if lse is None else lse[run.rows]
             )
-        for piece in split.pieces:
-            assert lse is not None
-            total, total_lse = out[piece.rows], lse[piece.rows]
-            part = _shaped(self._out, *total.shape)
-            part_lse = _shaped(self._piece_lse, *total_lse.shape)
-            heads = self.expand(up, self._gather(call.cache, piece), self._heads)
-            piece.attend(query[piece.rows], heads, part, part_lse)
-            total.lerp_(part, (part_lse - total_lse).sigmoid_().to(out.dtype)[..., None])
-            torch.logaddexp(total_lse, part_lse, out=total_lse)
+        if lse is not None and split.pieces:
+            sums = _shaped(self._sums, *out.shape).copy_(out) if split.wide_sums else out
+            for piece in split.pieces:
+                self._add_piece(piece, call, up, sums[piece.rows], lse[piece.rows])
+            if split.wide_sums:
+                out.copy_(sums)
+
+    def _add_piece(
+        self,
+        piece: Piece,
+        call: AttentionCall,
+        up: UpProjection,
+        total: torch.Tensor,
+        lse: torch.Tensor,
+    ) -> None:
+        part, part_lse = _shaped(self._out, *total.shape), _shaped(self._piece_lse, *lse.shape)
+        heads = self.expand(up, self._gather(call.cache, piece), self._heads)
+        piece.attend(call.query[piece.rows], heads, part, part_lse)
+        share = (part_lse - lse).sigmoid_()[..., None]
+        if total.dtype == part.dtype:
+            total.lerp_(part, share.to(part.dtype))
+        else:
+            total.mul_(1 - share).addcmul_(part, share)
+        torch.logaddexp(lse, part_lse, out=lse)
 
     def _gather(self, cache: KVCache, piece: Piece) -> torch.Tensor:
         latents = _shaped(self._latents, len(piece.pages), *cache.keys.shape[2:])
@@ -224,7 +241,8 @@ class Expanding(AttentionBackend[Metadata]):
         pieces = [self._piece(index, step, each) for index, each in enumerate(cached, len(runs))]
         others = np.setdiff1d(np.arange(shape.requests), chosen)
         rest = self._rest(step, others) if len(others) else None
-        return Split(runs, pieces, rest)
+        wide_sums = sizes.needs_wide_sums(self.context.config, self.spec, int(past[chosen].max()))
+        return Split(runs, pieces, rest, wide_sums)
 
     def _warm_up(self, step: Step) -> Split:
         """A step of nothing but padding builds every kernel, on the scratch page."""

@@ -9,6 +9,7 @@ LEAST_TOKENS = 64
 PAST_BYTES = 64 * 2**20
 """What a piece of the cached past may take, if that is more than the largest step does."""
 
+_FEW_PIECES = 4
 _ALIGNMENT = 256
 
 
@@ -18,6 +19,7 @@ class Buffers(NamedTuple):
     latents: int
     heads: int
     out: int
+    sums: int
     lses: int
 
 
@@ -49,13 +51,19 @@ def piece_tokens(config: Config, spec: AttentionSpec) -> int:
     return max(config.step_tokens, min(fitting, config.max_seq_len))
 
 
+def needs_wide_sums(config: Config, spec: AttentionSpec, past: int) -> bool:
+    """Whether a past has so many pieces that rounding after each merge would add up."""
+    return config.dtype != "float32" and past > _FEW_PIECES * piece_tokens(config, spec)
+
+
 def buffers(config: Config, spec: AttentionSpec) -> Buffers:
     tokens, rows = piece_tokens(config, spec), config.step_tokens * spec.num_heads
     item = _item_bytes(config)
     sizes = (
         tokens * spec.key_dim * item,
-        tokens * _head_values(spec) * item,
+        tokens * max(_head_values(spec) * item, spec.key_dim),  # fp8 latents pass through it
         rows * spec.head_value_dim * item,
+        rows * spec.head_value_dim * 4 * needs_wide_sums(config, spec, config.max_seq_len),
         2 * rows * 4,
     )
     return Buffers(*(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes))

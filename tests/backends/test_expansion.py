@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import replace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,7 +14,7 @@ from attnreg_backends.expansion import Stretch, pack
 from tests.backends.test_flashinfer_faults import GQA, MLA, OPTIONS
 from tests.doubles import flashinfer
 from tests.support.features import Engine
-from tests.support.toy import plan_for
+from tests.support.toy import dense_attention, plan_for
 
 SMALL = {**OPTIONS, "decode_sizes": [4], "mixed_sizes": [8], "max_seq_len": 512}
 NARROW = replace(MLA, num_heads=2, num_kv_heads=2)
@@ -68,6 +69,28 @@ def test_a_past_longer_than_the_workspace_is_taken_in_pieces():
     with on_the_double("h100", [NARROW] * 2, backend="flashinfer_mla", max_tokens=96) as started:
         counts = [len(launches(*started, {"a": 96})) for _ in range(4)]
     assert counts == [2, 4, 6, 8]
+
+
+@pytest.mark.usefixtures("every_chunk")
+def test_rounding_does_not_add_up_over_many_pieces():
+    length, rank = 64 * 100, 512
+    limits = {"mode": "NONE", "max_seqs": 1, "max_tokens": 64, "max_seq_len": length}
+    plan = plan_for([NARROW], backend="flashinfer_mla", device="h100", **{**OPTIONS, **limits})
+    torch.manual_seed(0)
+    query, up = torch.randn(64, 2, 192).bfloat16(), (torch.randn(512, rank) / rank**0.5).bfloat16()
+    cache = attnreg.Cache.allocate(plan, length // 16, device="cpu")
+    latents = cache.kv[0].keys.normal_().view(-1, 576)[:length]
+    with flashinfer.installed("h100"):
+        runtime = attnreg.Runtime(plan, cache, driver=attnreg.RecordedDriver())
+        step = runtime.prepare(attnreg.Batch([64], [length - 64], [list(range(length // 16))]))
+        runtime.load(step)
+        with runtime.forward(step):
+            out = attnreg.latent_attention(query, latents[-64:].clone(), up, layer=0)
+    keys, values = (latents[:, :rank].double() @ up.double().T).view(length, 2, 2, 128).unbind(2)
+    keys = torch.cat([keys, latents[:, None, rank:].expand(-1, 2, -1)], -1)
+    plain = replace(NARROW, latent=None)
+    expected = dense_attention(plain, query.double(), keys, values)
+    assert (out - expected).norm() / expected.norm() < 5e-3
 
 
 def test_a_model_that_absorbs_by_itself_builds_no_other_kernel():
