@@ -30,6 +30,9 @@ def inductor(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[...,
         options["coordinate_descent_tuning"] = True
         # Bundled kernels are saved before they are tuned, and torch 2.11 would tune them again.
         options["bundle_triton_into_fx_graph_cache"] = False
+        # The descent tries smaller blocks too. On a warm start this would race one against the
+        # tuned choice, and save the winner as untuned, for the next start to tune again.
+        options["dynamic_scale_rblock"] = False
     compiled: Callable[..., Any] = torch._inductor.compile(module, example_inputs, options)
     return compiled
 

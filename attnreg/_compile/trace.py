@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._inductor.config
 import torch.fx.experimental._config as shape_config
 from torch import fx
 from torch._guards import TracingContext
@@ -128,10 +129,7 @@ class _Backend:
             if isinstance(value, torch.SymInt)
         }
         parts = partition(graph, inputs, split_ops=self._split_ops)
-        # A cached piece brings back all the guards of the model that it was first compiled for.
-        settings: Any = torch.compiler.config
-        tag = f"{settings.cache_key_tag}{[guard.expr for guard in self.shapes.guards]}"
-        with settings.patch(cache_key_tag=tag):
+        with _cached_under(self.shapes.guards):
             self.module = stitch(parts, self._compiler)
         return self._run
 
@@ -145,6 +143,21 @@ class _Backend:
 
     def __exit__(self, *error: object) -> None:
         vars(self).clear()
+
+
+@contextlib.contextmanager
+def _cached_under(guards: Sequence[Any]) -> Iterator[None]:
+    """Key Inductor's graph caches by the guards, since a hit brings back those it was saved with.
+
+    `cache_key_tag` would not do. It also keys each kernel's tuning, and compile workers do not see
+    it, so a warm start, which loads kernels before any worker is up, would tune them all again.
+    """
+    settings: Any = torch._inductor.config
+    # This setting gives functions a cache key. No function has our name, so only the key counts.
+    ours = {"attnreg guards": str([guard.expr for guard in guards])}
+    keys = settings.unsafe_marked_cacheable_functions | ours
+    with settings.patch(unsafe_marked_cacheable_functions=keys):
+        yield
 
 
 def _entry(

@@ -1,7 +1,8 @@
 """Start-up times for the Llama-3.2-1B shape: `python -m tests.benchmarks.startup`.
 
 Each start is a new process. The cold one finds Inductor's cache empty, and fills it for the warm
-one. The uncompiled start goes first, so that neither pays for the attention kernels.
+one. The uncompiled start goes first, so that neither pays for the attention kernels. A warm start
+should make no tuning trials.
 """
 
 import json
@@ -16,6 +17,7 @@ OPTIONS = {"backend": "triton", "max_seqs": 256, "max_tokens": 2048, "max_seq_le
 
 def start(compiled):
     import torch
+    from torch._dynamo.utils import counters
 
     from attnreg.hf import Engine
     from tests.support.models import llama_1b
@@ -31,6 +33,7 @@ def start(compiled):
         "compile_s": round(stats.compile_seconds, 1),
         "capture_s": round(stats.capture_seconds, 1),
         "compilations": stats.compilations,
+        "tuning_trials": counters["inductor"]["coordesc_tuning_bench"],
         "graphs": stats.graphs,
     }
 

@@ -1,11 +1,14 @@
 """The default compiler, and transformers models."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch._functorch.config
 import torch._inductor.config
 import torch.fx.experimental._config
 from torch._dynamo.utils import counters
+from torch._inductor.runtime.autotune_cache import AutotuneCache
 
 import attnreg
 from attnreg._compile import model as compiled_model
@@ -70,6 +73,22 @@ def test_a_cached_piece_does_not_bring_another_models_guards():
         batch, x, _ = engine.schedule({"a": 3})
         engine.runner.run(batch, x=x)
         assert engine.runner.stats.compiled_steps == compiled_steps
+
+
+def test_a_kernel_tuned_by_a_compile_worker_is_not_tuned_again(tmp_path):
+    """A cold start builds kernels in workers, and a warm one loads them before those are up."""
+    kernel, options, found = str(tmp_path / "kernel.py"), {"coordinate_descent_tuning": True}, []
+    best = SimpleNamespace(kwargs={"XBLOCK": 8}, num_warps=2, num_stages=1)
+    # A worker is another process, so it has none of the settings that a trace patches.
+    AutotuneCache.create(options, kernel, "configs").save(best, 0, found_by_coordesc=True)
+
+    def compiler(module, example_inputs):
+        found.append(AutotuneCache.create(options, kernel, "configs").read_best(options, []))
+        return copying(module, example_inputs)
+
+    compiled_engine(compiler=compiler, mode="NONE", strict=True)
+    assert found
+    assert all(config and config.kwargs == best.kwargs for config in found)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_next"])
