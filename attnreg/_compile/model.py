@@ -10,10 +10,11 @@ import torch
 import torch._dynamo
 
 from attnreg._compile.partition import SplitOps
+from attnreg._compile.rehearsal import rehearse
 from attnreg._compile.stitch import PieceCompiler, inductor
 from attnreg._compile.trace import Trace, why_untraceable
 from attnreg._errors import AttnregWarning, CaptureError
-from attnreg._forward.tape import Rows, rehearse
+from attnreg._forward.tape import Rows
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._graphs.stats import Stats
 from attnreg._specs.config import Config

@@ -1,22 +1,22 @@
-"""Tracing through `eagerly`, whose functions cannot run on fake tensors.
+"""What the model's calls need while Dynamo traces them.
 
-The model is rehearsed at a few sizes. That tells the trace, call by call, what each will return.
+A function that goes through `eagerly` cannot run on fake tensors, and comes with no schema. So the
+trace plays back the calls of a rehearsal (`_compile/rehearsal.py`), which say what each returns.
 """
 
 import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 from attnreg._errors import CaptureError
-from attnreg._graphs.capture import Capture, call_into, name_of, outside_capture
+from attnreg._graphs.capture import call_into, name_of
 
 
 class Rows(NamedTuple):
@@ -50,7 +50,8 @@ class Call:
     Attributes:
         tensors: Where the tensors lie among the arguments' leaves.
         integers: Likewise.
-        scalars: The booleans and floats among the frozen leaves, by place.
+        frozen: The other leaves, by place.
+        scalars: The booleans and floats among those.
         results: What it returns, with a `Blank` for each tensor.
     """
 
@@ -60,7 +61,7 @@ class Call:
         self.tensors = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
         self.integers = [at for at, leaf in enumerate(leaves) if type(leaf) is int]
         variable = {*self.tensors, *self.integers}
-        self._frozen = {at: leaf for at, leaf in enumerate(leaves) if at not in variable}
+        self.frozen = {at: leaf for at, leaf in enumerate(leaves) if at not in variable}
         self.scalars = {at: leaf for at, leaf in enumerate(leaves) if type(leaf) in (bool, float)}
         self.results = tree_map_only(torch.Tensor, Blank.like, results)
         self.handle = id(self)
@@ -70,82 +71,15 @@ class Call:
         self, tensors: list[torch.Tensor], integers: list[int], outs: list[torch.Tensor]
     ) -> None:
         given = zip([*self.tensors, *self.integers], [*tensors, *integers], strict=True)
-        leaves = self._frozen | dict(given)
+        leaves = self.frozen | dict(given)
         args, kwargs = tree_unflatten([leaves[at] for at in sorted(leaves)], self._structure)
         unused = iter(outs)
         targets = tree_map_only(Blank, lambda _: next(unused), tree_leaves(self.results))
         call_into(functools.partial(self.function, *args, **kwargs), targets)
 
-    def generalize(self, rows: Rows, others: Mapping[int, tuple["Call", Rows]]) -> bool:
-        """Learn which dimensions grow. False if the calls differ by more than that.
-
-        Each of `others` was made with fewer rows along one axis of `Rows`, under which it is kept.
-        """
-        leaves = tree_leaves(self.results)
-        sizes = [each.fixed.copy() if isinstance(each, Blank) else [] for each in leaves]
-        for axis, (other, fewer) in others.items():
-            for mine, full, theirs in zip(leaves, sizes, tree_leaves(other.results), strict=False):
-                if not (isinstance(mine, Blank) and isinstance(theirs, Blank)):
-                    continue
-                for dim, (large, small) in enumerate(zip(full, theirs.fixed, strict=False)):
-                    mine.rates[dim][axis] = rate = (large - small) // (rows[axis] - fewer[axis])
-                    mine.fixed[dim] -= rate * rows[axis]
-        return all(
-            _same(self._outline(fewer), other._outline(fewer)) for other, fewer in others.values()
-        )
-
-    def _outline(self, rows: Rows) -> object:
-        def at_rows(blank: Blank) -> object:
-            return blank.shape(*rows), blank.dtype, blank.device
-
-        return self.function, self._frozen, tree_map_only(Blank, at_rows, self.results)
-
 
 CALLS: "weakref.WeakValueDictionary[int, Call]" = weakref.WeakValueDictionary()
 """By handle, since an operator cannot take a function."""
-
-
-class Rehearsal(Capture):
-    """Takes the place of a capture: it notes the calls through `eagerly`, and makes no graph."""
-
-    def __init__(self) -> None:
-        self._open, self.piecewise, self._stitched = False, True, True
-        self.calls: list[Call] = []
-
-    def eager(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with outside_capture():
-            results = function(*args, **kwargs)
-        self.calls.append(Call(function, (args, kwargs), results))
-        return results
-
-    def layer(self, function: Callable[..., None], out: torch.Tensor, *args: Any) -> None:
-        with outside_capture():
-            function(out.zero_(), *args)
-
-
-def rehearse(run: Callable[[Rows], object], rows: Rows) -> list[Call]:
-    """The calls that `run(rows)` makes through `eagerly`, for any numbers of rows."""
-
-    def calls_at(rows: Rows) -> list[Call]:
-        with Rehearsal() as rehearsal:
-            run(rows)
-        return rehearsal.calls
-
-    calls, others = calls_at(rows), {}
-    for axis, name in enumerate(Rows._fields):
-        if calls and rows[axis] > 1:
-            fewer = rows._replace(**{name: min(3, rows[axis] - 1)})
-            others[axis] = calls_at(fewer), fewer
-    alike = all(len(found) == len(calls) for found, _ in others.values())
-    for index, call in enumerate(calls):
-        if not (
-            alike and call.generalize(rows, {a: (c[index], r) for a, (c, r) in others.items()})
-        ):
-            raise CaptureError(
-                f"the call of {name_of(call)} through eagerly changes with the token count, "
-                "by more than its tensors, its integers and sizes that are linear in the count"
-            )
-    return calls
 
 
 class Tape:
@@ -196,24 +130,3 @@ class Tape:
 
 
 TAPE = Tape()
-
-
-def _same(first: Any, second: Any) -> bool:
-    """Equality that sees through closures, which are made anew in each forward pass."""
-    (firsts, structure), (seconds, other_structure) = tree_flatten(first), tree_flatten(second)
-    return structure == other_structure and all(map(_same_leaf, firsts, seconds))
-
-
-def _same_leaf(first: Any, second: Any) -> bool:
-    if first is second:
-        return True
-    if type(first) is type(second) and isinstance(first, FunctionType | functools.partial):
-        return _same(_parts(first), _parts(second))
-    return (first == second) is True
-
-
-def _parts(function: Any) -> object:
-    if isinstance(function, functools.partial):
-        return function.func, function.args, function.keywords
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    return function.__code__, function.__defaults__, function.__kwdefaults__, cells
