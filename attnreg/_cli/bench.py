@@ -34,7 +34,7 @@ def bench(
 
         measured = measure(layers, config, registry=registry, backends=names, on_result=_progress)
     for failure in registry.failures:
-        note("warning", f"plugin {failure.name} failed to load: {failure.cause}")
+        note("warning", str(failure))
     show(measured.to_json()) if as_json else _show_tables(measured)
     if any(each.failed for each in measured.untimed):
         raise typer.Exit(1)

@@ -1,6 +1,5 @@
 """`attnreg explain`."""
 
-from collections import Counter
 from typing import Annotated, Any
 
 import typer
@@ -38,9 +37,9 @@ def explain(
             plan = make_plan(layers, config, registry, measured)
     except NoBackendError as error:
         _show_groups(error, config, as_json)
-        for failure in registry.failures:
-            note("warning", f"plugin {failure.name} failed to load: {failure.cause}")
-        raise PlanError(_in_short(error, config)) from None
+        for fault in error.faults:
+            note("warning", fault)
+        raise PlanError(error.summary) from None
     show(plan.to_json() if as_json else str(plan))
 
 
@@ -79,16 +78,6 @@ def _default_dtype(stored: str | None, config: Config) -> str:
 
 def _assume(value: object, why: str, flag: str) -> None:
     note("note", f"{why}, so {value} is assumed; {flag} changes that")
-
-
-def _in_short(error: NoBackendError, config: Config) -> str:
-    """The groups have been shown, so give only the reasons that all candidates share."""
-    lines = [f"no backend can serve this model on {config.device.name}:"]
-    for group in (each for each in error.groups if each.choice is None):
-        counts = Counter(reason for each in group.rejected for reason in each.reasons)
-        shared = [reason for reason, count in counts.items() if count == len(group.rejected)]
-        lines.append(f"{group}: {'; '.join(shared) or 'each candidate has its own reasons'}")
-    return "\n  ".join(lines)
 
 
 def _show_groups(error: NoBackendError, config: Config, as_json: bool) -> None:

@@ -43,10 +43,7 @@ class Survey:
         self._unavailable: dict[str, str | None] = {}
         self._selectors_used: set[tuple[str, str]] = set()
         self._left_unnamed: set[str] = set()
-        self.faults = {
-            f"plugin {failure.name} failed to load: {failure.cause}": None
-            for failure in registry.failures
-        }
+        self.faults = dict.fromkeys(map(str, registry.failures))
 
     def candidates(self, index: int, spec: Spec) -> Candidates:
         decode = self._named("backend", index, spec)

@@ -1,6 +1,7 @@
 """A plan's groups and sizes as plain text."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from attnreg._resolver.groups import Group
@@ -27,6 +28,12 @@ def explain_group(group: Group) -> str:
         lines.append("  backend  none")
     lines += [f"  not {each.backend}: {'; '.join(each.reasons)}" for each in group.rejected]
     return "\n".join(lines)
+
+
+def explain_shared_refusal(group: Group) -> str:
+    counts = Counter(reason for each in group.rejected for reason in each.reasons)
+    shared = [reason for reason, count in counts.items() if count == len(group.rejected)]
+    return f"{group}: {'; '.join(shared) or 'each candidate has its own reasons'}"
 
 
 def explain_drafts(groups: Sequence[Group], mode: GraphMode) -> Iterator[str]:

@@ -183,11 +183,20 @@ class NoBackendError(PlanError):
 
     Attributes:
         groups: Every group of the model. Those without a `choice` list each candidate's reasons.
+        summary: The message in short: for each such group, the reasons that all candidates share.
+        faults: A line for each plugin that failed to load or to report, and so was no candidate.
     """
 
-    def __init__(self, message: str, groups: tuple[Group, ...]) -> None:
+    def __init__(
+        self,
+        message: str,
+        groups: tuple[Group, ...],
+        *,
+        summary: str | None = None,
+        faults: tuple[str, ...] = (),
+    ) -> None:
         super().__init__(message)
-        self.groups = groups
+        self.groups, self.summary, self.faults = groups, summary or message, faults
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.groups)
+        return type(self), (str(self), self.groups), vars(self)

@@ -8,7 +8,7 @@ from attnreg._errors import AttnregWarning, ConfigError, PlanError
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.candidates import Candidates, Survey
 from attnreg._resolver.downgrades import ModeLimits
-from attnreg._resolver.explain import explain_group
+from attnreg._resolver.explain import explain_group, explain_shared_refusal
 from attnreg._resolver.groups import Choice, Group, TimedChoice, take_ragged_decodes
 from attnreg._resolver.measurements import Measurements
 from attnreg._resolver.plan import NoBackendError, Plan
@@ -107,9 +107,11 @@ def plan_groups(
         else replace(group, rejected=tuple(found.rejected))
         for group, found in zip(groups, candidates, strict=True)
     ]
-    if unserved := [explain_group(group) for group in groups if group.choice is None]:
-        lines = [f"no backend can serve this model on {config.device.name}:", *unserved]
-        raise NoBackendError("\n".join([*lines, *survey.faults]), tuple(groups))
+    if unserved := [group for group in groups if group.choice is None]:
+        headline = f"no backend can serve this model on {config.device.name}:"
+        message = "\n".join([headline, *map(explain_group, unserved), *survey.faults])
+        summary = "\n  ".join([headline, *map(explain_shared_refusal, unserved)])
+        raise NoBackendError(message, tuple(groups), summary=summary, faults=tuple(survey.faults))
 
     groups = [replace(group, shares_kv=_can_share_kv(group, registry)) for group in groups]
     mode = limits.mode_for(selection.level)

@@ -18,6 +18,9 @@ class LoadFailure:
     origin: str
     cause: str
 
+    def __str__(self) -> str:
+        return f"plugin {self.name} failed to load: {self.cause}"
+
 
 def load_each(group: str, accept: Callable[[object, str], object]) -> list[LoadFailure]:
     """Pass each entry point's object and origin to `accept`."""

@@ -5,6 +5,7 @@ import pytest
 
 import attnreg
 from attnreg import AttentionSpec, Device, GraphSupport, NoBackendError, Refusal, Support
+from attnreg._specs.entry_points import LoadFailure
 from tests.support.plugins import make_plugin, registry_of
 from tests.support.toy import FULL, SLIDING, STATE, plan_for
 
@@ -129,6 +130,18 @@ def test_a_refusal_gives_every_reason_and_every_group():
     expected = ("does not support sinks", "does not support fp8_kv", "too wide", "too old")
     assert unserved.rejected[0].reasons == expected
     assert "; ".join(expected) in str(caught.value)
+
+
+def test_a_refusal_has_a_short_form_and_names_the_plugins_that_failed():
+    plugins = make_plugin("a", Refusal("too wide", "too old")), make_plugin("b", Refusal("too old"))
+    registry = attnreg.Registry(plugins)
+    registry.failures.append(LoadFailure("c", "c.plugin", "no licence"))
+    with pytest.raises(NoBackendError) as caught:
+        plan_for([FULL], registry, device="h100")
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert error.summary == "no backend can serve this model on h100:\n  group 0 (full): too old"
+    assert error.faults == ("plugin c failed to load: no licence",)
+    assert str(error).endswith(error.faults[0])
 
 
 def test_only_candidates_on_a_detected_device_are_asked_whether_they_can_run():
