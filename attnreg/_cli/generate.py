@@ -18,7 +18,7 @@ from attnreg._cli.output import note, quietly, show, show_json
 from attnreg._errors import AttnregWarning, ConfigError, ModelError
 from attnreg._registry.registry import Registry
 from attnreg._specs.config import Config
-from attnreg._specs.device import Device
+from attnreg._specs.device import find_here
 from attnreg._specs.validate import check_count
 
 
@@ -84,10 +84,7 @@ def _check_options(max_new_tokens: int, options: dict[str, Any]) -> None:
     config = check_before_model(options, Registry.discover())
     if config.tp > 1:
         raise ConfigError(f"--tp {config.tp} needs several processes, and generate runs in one")
-    here = Device.detect(config.device.torch_device)
-    if not config.device.matches(here):
-        raise ConfigError(f"--device is {config.device.name}, and this machine has {here.name}")
-    options["device"] = here
+    options["device"] = find_here(config.device, "--device is")
 
 
 def _load(name: str, random_weights: bool, options: dict[str, Any]) -> tuple[Any, Any]:

@@ -51,7 +51,7 @@ class MetadataBuilder:
         self.faults = FaultLog(TURNS * (2 if sizes.tree else 1), driver)  # `accept` has its own
         messages = (split_message(each, len(memories)) for each in ring.messages)
         self._messages = [Message(*(part.numpy() for part in message)) for message in messages]
-        self._derive = _derivation(driver.device)(
+        self._derive = _derivation(plan.config.device, driver.device)(
             buffers, self.layouts, plan.page_size, ring, self.faults, driver
         )
         if pages:
@@ -220,9 +220,9 @@ def _exact_lens(batch: CheckedBatch, drafts: Drafts) -> IntArray:
     return lens - rejected * is_valid
 
 
-def _derivation(device: torch.device) -> Any:
+def _derivation(planned: Device, actual: torch.device) -> Any:
     # The kernels read and write pinned memory, which has been shown to work on this platform alone.
-    is_cuda = device.type == "cuda" and Device.detect(device).platform == "cuda"
+    is_cuda = planned.platform == actual.type == "cuda"  # a double runs such a plan on the CPU
     if is_cuda and importlib.util.find_spec("triton"):
         from attnreg._metadata.fused import FusedDerivation
 

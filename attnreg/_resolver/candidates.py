@@ -28,7 +28,7 @@ class Candidates:
     through_mixer: list[Choice] = field(default_factory=list)
 
 
-class Survey:
+class CandidateSearch:
     """Asks a registry's plugins about the groups of one model.
 
     Attributes:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from attnreg._errors import AttnregWarning, ConfigError, PlanError
 from attnreg._registry.registry import Registry, registry_or_installed
-from attnreg._resolver.candidates import Candidates, Survey
+from attnreg._resolver.candidates import Candidates, CandidateSearch
 from attnreg._resolver.downgrades import ModeLimits
 from attnreg._resolver.explain import explain_group, explain_shared_refusal
 from attnreg._resolver.groups import Choice, Group, TimedChoice, take_ragged_decodes
@@ -92,9 +92,9 @@ def plan_groups(
     measurements: Measurements | None = None,
 ) -> Plan:
     """The plan for groups whose specs are already one rank's share."""
-    survey = Survey(registry, config, measurements)
-    candidates = [survey.candidates(group.index, group.spec) for group in groups]
-    survey.check_names_were_used()
+    search = CandidateSearch(registry, config, measurements)
+    candidates = [search.candidates(group.index, group.spec) for group in groups]
+    search.check_names_were_used()
 
     calls = sum(len(group.layers) * _calls(group.spec) for group in groups)
     limits = ModeLimits(config, calls + len(config.uncapturable))
@@ -109,9 +109,9 @@ def plan_groups(
     ]
     if unserved := [group for group in groups if group.choice is None]:
         headline = f"no backend can serve this model on {config.device.name}:"
-        message = "\n".join([headline, *map(explain_group, unserved), *survey.faults])
+        message = "\n".join([headline, *map(explain_group, unserved), *search.faults])
         summary = "\n  ".join([headline, *map(explain_shared_refusal, unserved)])
-        raise NoBackendError(message, tuple(groups), summary=summary, faults=tuple(survey.faults))
+        raise NoBackendError(message, tuple(groups), summary=summary, faults=tuple(search.faults))
 
     groups = [replace(group, shares_kv=_can_share_kv(group, registry)) for group in groups]
     mode = limits.mode_for(selection.level)
@@ -134,7 +134,7 @@ def plan_groups(
             *_slow_choices(groups, candidates, config),
             *(_unmeasured(groups, candidates) if measurements else ()),
             *sizes.warnings,
-            *survey.faults,
+            *search.faults,
         ),
     )
 

@@ -7,7 +7,7 @@ from attnreg._errors import ConfigError, PlanError, PluginError
 from attnreg._registry.registry import Registry
 from attnreg._resolver.groups import Choice, Group, Offer, take_ragged_decodes
 from attnreg._resolver.plan import Plan
-from attnreg._specs.device import Device
+from attnreg._specs.device import find_here
 from attnreg._specs.modes import GraphMode, resolve_mode
 from attnreg._specs.report import Refusal, Support
 
@@ -42,11 +42,9 @@ def runnable_plan(plan: Plan, registry: Registry, driver: Driver | None) -> Plan
 
 def _check_machine(plan: Plan, registry: Registry, driver: Driver | None) -> None:
     wanted = plan.config.device
-    here = Device.detect(driver.device if driver else wanted.torch_device)
+    here = find_here(wanted, "the plan was made for", driver.device if driver else None)
     if wanted.index is not None and here.index not in (None, wanted.index):
         raise ConfigError(f"the plan is for {wanted.torch_device}, not for {here.torch_device}")
-    if not wanted.matches(here):
-        raise ConfigError(f"the plan was made for {wanted.name}, and this machine has {here.name}")
     config = replace(plan.config, device=here)
     for name in plan.workspaces:
         if reason := registry[name].unavailable(config):

@@ -133,6 +133,18 @@ class Device:
         return (self.platform, self.capability) == (other.platform, other.capability)
 
 
+def find_here(wanted: Device, claim: str, where: object = None) -> Device:
+    """This machine's device in the place of `wanted`, or at `where`. It must match `wanted`.
+
+    Args:
+        claim: How the error introduces `wanted`, as in "the plan was made for".
+    """
+    here = Device.detect(where or wanted.torch_device)
+    if not wanted.matches(here):
+        raise ConfigError(f"{claim} {wanted.name}, and this machine has {here.name}")
+    return here
+
+
 def _load_torch() -> Any:
     """`import torch` also imports every installed device extension, such as torch_npu."""
     try:

@@ -12,7 +12,7 @@ from attnreg._resolver.measurements import Measurements, Timing, Untimed
 from attnreg._resolver.plan import NoBackendError, Plan
 from attnreg._resolver.resolve import model_groups, plan_groups
 from attnreg._specs.config import Config
-from attnreg._specs.device import Device
+from attnreg._specs.device import find_here
 from attnreg._specs.layers import AttentionSpec, Layer, StateSpec
 from attnreg.bench._attention import AttentionWorkload
 from attnreg.bench._cases import (
@@ -87,10 +87,7 @@ def _on_this_machine(config: Config) -> Config:
         raise ConfigError(f"config must be an attnreg.Config, not {config!r}")
     if config.backend or config.prefill_backend:
         raise ConfigError("the config names a backend; list those to time in `backends` instead")
-    here = Device.detect(config.device.torch_device)
-    if not config.device.matches(here):
-        raise ConfigError(f"the device is {config.device.name}, and this machine has {here.name}")
-    return replace(config, device=here)
+    return replace(config, device=find_here(config.device, "the device is"))
 
 
 class _Race:

@@ -18,5 +18,5 @@ def derivation(request, monkeypatch):
         monkeypatch.setattr(fused, "_LEAST_PROGRAMS", 10)
         monkeypatch.setattr(fused.receive, "PROGRAMS", 2)
         monkeypatch.setattr(fused.FusedDerivation, "launch", staticmethod(run))
-        monkeypatch.setattr(builder, "_derivation", lambda device: fused.FusedDerivation)
+        monkeypatch.setattr(builder, "_derivation", lambda *_: fused.FusedDerivation)
     return request.param

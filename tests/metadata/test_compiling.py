@@ -22,7 +22,7 @@ def test_no_step_builds_a_kernel(tree, monkeypatch):
         built[compiled.hash] = compiled.name
 
     monkeypatch.setattr(FusedDerivation, "launch", staticmethod(compile_only))
-    monkeypatch.setattr(builder, "_derivation", lambda device: FusedDerivation)
+    monkeypatch.setattr(builder, "_derivation", lambda *_: FusedDerivation)
     options = {"tree_drafts": True, "speculative_tokens": tree - 1} if tree else {}
     with targeting("h100"):
         limits = {"mode": "FULL_DECODE_ONLY", "decode_sizes": [1], "max_tokens": 40}

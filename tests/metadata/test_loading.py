@@ -72,7 +72,7 @@ def test_the_fused_kernels_compile_for_a_gpu(monkeypatch):
         built.add(kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False).hash)
 
     monkeypatch.setattr(fused.FusedDerivation, "launch", staticmethod(compile_only))
-    monkeypatch.setattr(builder, "_derivation", lambda device: fused.FusedDerivation)
+    monkeypatch.setattr(builder, "_derivation", lambda *_: fused.FusedDerivation)
     with targeting("h100"):
         plan = plan_for([FULL, SLIDING])
         attnreg.Runtime(plan, attnreg.Cache.allocate(plan, 4))

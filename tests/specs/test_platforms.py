@@ -162,7 +162,7 @@ def test_an_amd_gpu_has_torchs_cuda_graphs_and_derives_in_torch(monkeypatch):
     monkeypatch.setattr(drivers, "CudaDriver", lambda device: device)
     where = drivers.driver_for(Device.named("rocm:1"), Registry())
     assert where == torch.device("cuda", 1)
-    assert builder._derivation(where) is TorchDerivation
+    assert builder._derivation(Device.named("rocm:1"), where) is TorchDerivation
 
 
 def test_an_intel_gpu_is_detected_and_captures_with_torchs_own_signature(monkeypatch):
