@@ -12,6 +12,7 @@ from packaging.version import Version
 from attnreg import TESTED_VERSIONS, Config
 
 DISTRIBUTION = "flashinfer-python"
+NO_WINDOWS_ON_TREES = "its window follows a draft's place and not its depth, so it takes no trees"
 LEAST_VERSION, _ = TESTED_VERSIONS[DISTRIBUTION]
 INSTALL = f'pip install -U "{DISTRIBUTION}>={LEAST_VERSION}"'
 # TRTLLM-gen cannot be asked for its need. This is the size that FlashInfer advises for scratch.

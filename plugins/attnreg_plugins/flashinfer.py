@@ -1,5 +1,7 @@
 """Plugin for FlashInfer's FA2 and FA3 kernels."""
 
+from dataclasses import replace
+
 import attnreg
 from attnreg import (
     AttentionSpec,
@@ -12,8 +14,14 @@ from attnreg import (
     Support,
     hookimpl,
 )
-from attnreg_backends.flashinfer.sizes import partial_bytes
-from attnreg_plugins._flashinfer import DISTRIBUTION, library_limits, one_of, why_unavailable
+from attnreg_backends.flashinfer.sizes import partial_bytes, tree_mask_words
+from attnreg_plugins._flashinfer import (
+    DISTRIBUTION,
+    NO_WINDOWS_ON_TREES,
+    library_limits,
+    one_of,
+    why_unavailable,
+)
 
 # The kernel builds whose mixed graphs have passed the kit, all on SM90 with bfloat16 queries:
 # head size, cache dtype, window, soft cap.
@@ -33,7 +41,7 @@ def attnreg_backend() -> BackendInfo:
         summary="FlashInfer's FA2 kernels, with FA3 for long prefill on Hopper",
         contract=2,
         kinds=("full", "sliding"),
-        features=("soft_cap", "fp8_kv", "tensor_scales", "lse", "shared_kv"),
+        features=("soft_cap", "fp8_kv", "tensor_scales", "lse", "shared_kv", "tree_drafts"),
         platforms=("cuda",),
         libraries=(DISTRIBUTION,),
     )
@@ -55,13 +63,30 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
             "its mixed graphs are checked only on SM90 in bfloat16, at head size 64, "
             "or at 128 with at most one of a window, a soft cap and an e4m3 cache"
         )
-    return Support(
+    support = Support(
         level,
         reason,
         priority=50,
         layout=CacheLayout.MATCHED,
         workspace_bytes=partial_bytes(config, spec),
         needs=(Need.HOST_LENGTHS, Need.PAGE_LIST),
+    )
+    return _with_trees(support, config, spec) if config.tree_drafts else support
+
+
+def _with_trees(support: Support, config: Config, spec: AttentionSpec) -> Support | Refusal:
+    mask_bytes = 4 * config.max_seqs * tree_mask_words(config)
+    if spec.window:
+        return Refusal(NO_WINDOWS_ON_TREES)
+    if mask_bytes >= 2**31:
+        return Refusal("its mask for trees would take 2 GiB; lower max_seqs or max_seq_len")
+    return replace(
+        support,
+        level=GraphSupport.UNIFORM_BATCH,
+        reason="with trees it only decodes, as its mask has a bit for each query and each key",
+        priority=35,
+        prefill_with="triton",
+        metadata_bytes=mask_bytes + 8 * (config.max_seqs + config.query_len),
     )
 
 

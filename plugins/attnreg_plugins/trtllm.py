@@ -17,6 +17,7 @@ from attnreg_backends.flashinfer.sizes import dense_table_bytes, gen_statistics_
 from attnreg_plugins._flashinfer import (
     DISTRIBUTION,
     GEN_WORKSPACE_BYTES,
+    NO_WINDOWS_ON_TREES,
     has_trtllm_gen,
     library_limits,
     one_of,
@@ -34,7 +35,7 @@ def attnreg_backend() -> BackendInfo:
         summary="TRTLLM-gen on SM10x; XQA decode on SM90 and SM12x",
         contract=2,
         kinds=("full", "sliding"),
-        features=("sinks", "fp8_kv", "tensor_scales", "lse", "shared_kv"),
+        features=("sinks", "fp8_kv", "tensor_scales", "lse", "shared_kv", "tree_drafts"),
         platforms=("cuda",),
         libraries=(DISTRIBUTION,),
     )
@@ -71,7 +72,7 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
         page_sizes=(16, 32, 64, 128),
         layout=CacheLayout.MATCHED,
         workspace_bytes=_xqa_workspace_bytes(config, spec),
-        prefill_with="flashinfer",
+        prefill_with="triton" if config.tree_drafts else "flashinfer",
         metadata_bytes=dense_table_bytes(config, (16, 32, 64, 128)),
     )
 
@@ -94,6 +95,8 @@ def _gen_limits(config: Config, spec: AttentionSpec) -> Iterator[str]:
         yield f"TRTLLM-gen takes up to 16, or 32, 64 or 128 query heads a KV head, not {group}"
     if config.lse and spec.sinks:
         yield "does not support lse together with sinks"
+    if config.tree_drafts:
+        yield "TRTLLM-gen takes no mask, and so no trees"
     if config.fp8_kv:
         yield from one_of("with an fp8 cache, dtype", config.dtype, ("bfloat16",))
 
@@ -104,6 +107,8 @@ def _xqa_limits(config: Config, spec: AttentionSpec) -> Iterator[str]:
         yield f"runs on SM90, SM100, SM103, SM107 and SM12x, not on SM{capability}"
     if group > XQA_TILE_ROWS:
         yield f"XQA takes up to {XQA_TILE_ROWS} query heads a KV head, not {group}"
+    if config.tree_drafts and spec.window:
+        yield NO_WINDOWS_ON_TREES
     if spec.sinks:
         yield "supports sinks only on SM10x"
     if config.lse:

@@ -18,7 +18,7 @@ def path_to(parents, node):
     return [] if node < 0 else [*path_to(parents, parents[node]), node]
 
 
-def scheduled(engine, names, rounds, seed=0, *, lag):
+def scheduled(engine, names, rounds, seed=0, *, lag, uniform=False):
     """Random rounds of verifying. The host's lengths count the last `lag` rounds' rejected drafts.
 
     Each is a batch, its input, the accepted nodes, and each token's history. All are on the
@@ -28,7 +28,7 @@ def scheduled(engine, names, rounds, seed=0, *, lag):
     rejected = {name: [] for name in names}
     for _ in range(rounds):
         order = rng.sample(names, rng.randint(1, len(names)))
-        least = rng.choice([1, config.query_len])
+        least = config.query_len if uniform else rng.choice([1, config.query_len])
         work = {name: rng.randint(least, config.query_len) for name in order}
         unknown = [sum(rejected[name][-lag:]) for name in order]
         batch, x, histories = engine.schedule(work)
@@ -68,9 +68,9 @@ def judge(engine, steps, results):
         engine.expect(out, rows)
 
 
-def speculate(engine, rounds=6, seed=0):
+def speculate(engine, rounds=6, seed=0, uniform=False):
     engine.step({"a": 7, "b": 1, "c": 4})
-    steps = scheduled(engine, list("abc"), rounds, seed, lag=3)
+    steps = scheduled(engine, list("abc"), rounds, seed, lag=3, uniform=uniform)
     judge(engine, steps, queue(engine, steps))
 
 

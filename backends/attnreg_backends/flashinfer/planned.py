@@ -6,6 +6,7 @@ import torch
 from attnreg import AttentionCall, BackendContext, Step
 from attnreg_backends.flashinfer.base import LibraryBackend, aligned
 from attnreg_backends.flashinfer.sizes import TILE
+from attnreg_backends.flashinfer.trees import TreeMask, TreeWrapper
 from attnreg_backends.flashinfer.wrappers import DecodeWrapper, PrefillWrapper
 
 # FA2's time for a tile over FA3's, from a prefill of 4,096 tokens on an H100.
@@ -21,12 +22,13 @@ class FlashInferBackend(LibraryBackend[DecodeWrapper | PrefillWrapper]):
         # FA3 wants an fp8 query with an fp8 cache. It also reads pages that have left a window,
         # which the engine may have freed.
         self._has_fa3 = config.device.capability == 90 and not (config.fp8_kv or self.spec.window)
-        self._eager_decode: DecodeWrapper | None = None
+        self._eager_decode: DecodeWrapper | PrefillWrapper | None = None
+        self._tree_mask = TreeMask(context) if config.tree_drafts else None
         self._eager_prefill: dict[str, PrefillWrapper] = {}
 
     def allocate(self, step: Step) -> DecodeWrapper | PrefillWrapper:
         if step.shape.decode:
-            return DecodeWrapper(self, step)
+            return self._for_decodes(step)
         return PrefillWrapper(self, self._graph_family(step), step)
 
     def fill(self, metadata: DecodeWrapper | PrefillWrapper, step: Step) -> None:
@@ -35,13 +37,17 @@ class FlashInferBackend(LibraryBackend[DecodeWrapper | PrefillWrapper]):
     def eager(self, step: Step) -> DecodeWrapper | PrefillWrapper:
         wrapper: DecodeWrapper | PrefillWrapper
         if step.shape.decode:
-            wrapper = self._eager_decode = self._eager_decode or DecodeWrapper(self)
+            wrapper = self._eager_decode = self._eager_decode or self._for_decodes(None)
         else:
             if not self._eager_prefill:
                 self._build_eager_prefill(step)
             wrapper = self._eager_prefill[self._eager_family(step)]
         self.fill(wrapper, step)
         return wrapper
+
+    def derive(self, metadata: DecodeWrapper | PrefillWrapper, step: Step) -> None:
+        if self._tree_mask:
+            self._tree_mask.fill(step)
 
     def attend(
         self,
@@ -60,6 +66,10 @@ class FlashInferBackend(LibraryBackend[DecodeWrapper | PrefillWrapper]):
             lse=lse,
             return_lse=lse is not None,
         )
+
+    def _for_decodes(self, step: Step | None) -> DecodeWrapper | PrefillWrapper:
+        mask = self._tree_mask
+        return TreeWrapper(self, mask, step) if mask else DecodeWrapper(self, step)
 
     def _build_eager_prefill(self, step: Step) -> None:
         """A first plan compiles its kernels, so the warm-up step is planned in each family."""

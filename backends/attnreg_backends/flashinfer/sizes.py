@@ -34,6 +34,11 @@ def dense_table_bytes(config: Config, kernel_pages: tuple[int, ...]) -> int:
     return 4 * dense_table_entries(config, max(fitting, default=min(kernel_pages)))
 
 
+def tree_mask_words(config: Config) -> int:
+    """The 32-bit words of one request's mask in a decode."""
+    return -(-config.query_len * max(config.max_seq_len, config.query_len) // 32)
+
+
 def splits_kv(config: Config, spec: AttentionSpec, tokens: int) -> bool:
     """Whether so few tokens may leave multiprocessors idle, unless FA2 splits their context."""
     return tokens * spec.num_heads < 2 * config.device.sm_count * TILE

@@ -66,13 +66,15 @@ class XqaBackend(_TableBackend):
     def attend(
         self, metadata: None, step: Step, call: AttentionCall, lse: torch.Tensor | None = None
     ) -> None:
-        shape = step.shape
+        shape, mask = step.shape, self._mask[: step.shape.requests]
+        if self.context.config.tree_drafts:  # its bits are laid out as XQA's are
+            mask = step.tree_mask.view(torch.uint16).view_as(mask)
         self.library.decode.trtllm_batch_decode_with_kv_cache(
             **self._paged_arguments(step, call),
             backend="xqa",
             max_seq_len=shape.max_seq_len,
             q_len_per_req=shape.max_query_len,
-            mask=self._mask[: shape.requests] if shape.max_query_len > 1 else None,
+            mask=mask if shape.max_query_len > 1 else None,
         )
 
 

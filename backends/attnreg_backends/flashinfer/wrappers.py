@@ -32,7 +32,7 @@ class Wrapper:
         self._wrapper = wrapper
         self._page_size = context.page_size
         self._geometry = (spec.num_heads, spec.num_kv_heads, spec.head_dim, context.page_size)
-        self._options = {
+        self._options: dict[str, Any] = {
             "sm_scale": spec.softmax_scale,
             "window_left": backend.window_left,
             "logits_soft_cap": spec.soft_cap,
@@ -51,9 +51,12 @@ class Wrapper:
 class PrefillWrapper(Wrapper):
     """Any batch, on FA2 or FA3. Given a step, it is bound to that step's graph."""
 
-    def __init__(self, backend: LibraryBackend[Any], family: str, step: Step | None = None) -> None:
+    def __init__(
+        self, backend: LibraryBackend[Any], family: str, step: Step | None = None, **buffers: Any
+    ) -> None:
         context = backend.context
         graph = step and {
+            **buffers,
             "use_cuda_graph": True,
             "qo_indptr_buf": step.device.query_starts,
             "paged_kv_indptr_buf": step.device.page_starts,
@@ -64,6 +67,7 @@ class PrefillWrapper(Wrapper):
             context.workspace, kv_layout="NHD", backend=family, **(graph or {})
         )
         super().__init__(backend, wrapper, family, step)
+        self._options["causal"] = True
         if step and not sizes.splits_kv(context.config, backend.spec, step.shape.tokens):
             # Else the graph would merge partial outputs that it never has, and need room for them.
             self._options["disable_split_kv"] = True
@@ -76,7 +80,6 @@ class PrefillWrapper(Wrapper):
             step.device.pages,
             torch.from_numpy(self._last_page_lens(step)),
             *self._geometry,
-            causal=True,
             seq_lens=torch.from_numpy(step.host.seq_lens),
             **self._options,
         )

@@ -10,9 +10,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from attnreg import Device, RecordedDriver, kit
+from attnreg import Device, RecordedDriver, Registry, Support, kit
+from attnreg_plugins import flashinfer, flashinfer_mla, triton
+from attnreg_plugins import trtllm as trtllm_plugin
 from tests.doubles.flashinfer import planned, trtllm
 from tests.doubles.flashinfer.kernels import QueueDriver, machine
+from tests.support.plugins import make_plugin
 
 __all__ = ["QueueDriver", "check", "installed"]
 
@@ -46,5 +49,9 @@ def installed(device):
 
 def check(backend, device, **options):
     """The kit's report for a backend on the double."""
+    # Trees' prefills go to triton, whose interpreter has no bfloat16. Plain torch stands in for it.
+    features = triton.attnreg_backend().features
+    stand_in = make_plugin("triton", Support(padding="EMPTY"), contract=2, features=features)
+    options.setdefault("registry", Registry([flashinfer, flashinfer_mla, trtllm_plugin, stand_in]))
     with installed(device):
         return kit.check(backend, device=device, driver=RecordedDriver, **options)

@@ -76,6 +76,8 @@ class Scores(NamedTuple):
     causal: bool = True
     lse: torch.Tensor | None = None
     """Where the log-sum-exp goes, in base 2."""
+    masks: object = None
+    """In place of `causal`: for each request, which of its last keys each query sees."""
 
 
 def attend(query, keys, values, out, starts, lengths, pages, scores, empty=math.nan):
@@ -86,7 +88,10 @@ def attend(query, keys, values, out, starts, lengths, pages, scores, empty=math.
         form = (lse.shape, lse.dtype, lse.is_contiguous())
         require(form == (query.shape[:2], torch.float32, True), "lse is float32 [tokens, heads]")
         lse.fill_(math.nan if math.isnan(empty) else -math.inf)
-    for start, end, length, ids in zip(starts, starts[1:], lengths, pages, strict=False):
+    masks = itertools.repeat(None) if scores.masks is None else scores.masks
+    for start, end, length, ids, mask in zip(
+        starts, starts[1:], lengths, pages, masks, strict=False
+    ):
         if not length or start == end:
             out[start:end] = empty
             continue
@@ -95,7 +100,7 @@ def attend(query, keys, values, out, starts, lengths, pages, scores, empty=math.
         ids = ids[: -(-length // page_size)]
         require(0 <= ids.min() <= ids.max() < len(keys), "page ids are in the cache")
         key, value = (each[ids].flatten(0, 1)[:length].float() for each in (keys, values))
-        out[start:end], total = _request(query[start:end].float(), key, value, scores)
+        out[start:end], total = _request(query[start:end].float(), key, value, scores, mask)
         if lse is not None:
             lse[start:end] = total / math.log(2)
 
@@ -112,14 +117,16 @@ def attend_ragged(query, keys, values, out, query_starts, key_starts, scores):
     attend(query, keys[:, None], values[:, None], out, query_starts, lengths, pages, scores)
 
 
-def _request(query, key, value, scores):
+def _request(query, key, value, scores, mask):
     tokens, heads, length = len(query), query.shape[1], len(key)
     logits = torch.einsum("tkgd,skd->tkgs", query.unflatten(1, (key.shape[1], -1)), key)
     logits = logits.flatten(1, 2) * scores.scale
     if scores.soft_cap:
         logits = torch.tanh(logits / scores.soft_cap) * scores.soft_cap
     distance = torch.arange(length - tokens, length)[:, None, None] - torch.arange(length)
-    if scores.causal:
+    if mask is not None:
+        logits[..., -mask.shape[1] :].masked_fill_(~mask[:, None], -math.inf)
+    elif scores.causal:
         logits = logits.masked_fill(distance < 0, -math.inf)
     if scores.window_left >= 0:
         logits = logits.masked_fill(distance > scores.window_left, -math.inf)

@@ -64,6 +64,8 @@ def _fa3_layout(queries, heads, dim):
 
 
 class _Wrapper:
+    _custom_mask_buf = _mask_indptr_buf = None
+
     def __init__(self, workspace, layout, graph, backend, buffers):
         require(backend in ("fa2", "fa3"), "the family is named, since auto may change it")
         require(backend == "fa2" or machine.capability == 90, "FA3 runs on SM90")
@@ -112,20 +114,31 @@ class _Wrapper:
         )
         name = f"{self._family} {self.KIND}"
         launch = (name, self._workspace, self._schedule, self._layout, self._buffers[-3:])
-        opaque(_run, *launch, q, keys, values, out, scores)
+        mask = (self._custom_mask_buf, self._mask_indptr_buf)
+        opaque(_run, *launch, mask, q, keys, values, out, scores)
         return out
 
 
-def _run(name, workspace, schedule, layout, buffers, query, keys, values, out, scores):
+def _run(name, workspace, schedule, layout, buffers, mask, query, keys, values, out, scores):
     page_starts, last_page_lens, indices = buffers
     starts, planned_pages, planned_lengths = _load(schedule, layout)
     lengths = _lengths(page_starts.numpy(), last_page_lens.numpy(), keys.shape[1])
     require(np.array_equal(lengths, planned_lengths), "the device's lengths are the planned ones")
     require(starts[-1] == len(query), "the query has the planned rows")
     require_aligned(query, keys, values, out)
+    if mask[0] is not None:
+        require(name == "fa2 prefill" and mask[0].dtype == torch.uint8, "FA2 takes a packed mask")
+        require_int32(mask_indptr=mask[1])
+        scores = scores._replace(masks=list(_unpack_masks(*mask, np.diff(starts), lengths)))
     workspace[: 2**16].fill_(0xFF)
     machine.launches.append(name)
     attend(query, keys, values, out, starts, lengths, _split(indices, planned_pages), scores)
+
+
+def _unpack_masks(packed, byte_starts, queries, lengths):
+    for start, count, length in zip(byte_starts.tolist(), queries, lengths, strict=False):
+        bits = np.unpackbits(packed[start:].numpy(), bitorder="little")[: count * length]
+        yield torch.from_numpy(bits.reshape(count, length).astype(bool))
 
 
 class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
@@ -140,11 +153,14 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
         paged_kv_indptr_buf=None,
         paged_kv_indices_buf=None,
         paged_kv_last_page_len_buf=None,
+        custom_mask_buf=None,
+        mask_indptr_buf=None,
         *,
         backend="auto",
     ):
         buffers = [qo_indptr_buf, paged_kv_indptr_buf, paged_kv_last_page_len_buf]
         buffers.append(paged_kv_indices_buf)
+        self._custom_mask_buf, self._mask_indptr_buf = custom_mask_buf, mask_indptr_buf
         super().__init__(float_workspace_buffer, kv_layout, use_cuda_graph, backend, buffers)
 
     def plan(
@@ -158,6 +174,7 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
         head_dim_qk,
         page_size,
         *,
+        packed_custom_mask=None,
         causal=False,
         sm_scale=None,
         window_left=-1,
@@ -175,6 +192,9 @@ class BatchPrefillWithPagedKVCacheWrapper(_Wrapper):
         starts, page_starts, last = (opaque(each.numpy) for each in host)
         lengths = _lengths(page_starts, last, page_size)
         lengths = lengths if seq_lens is None else opaque(seq_lens.numpy)
+        if not self._graph:  # these offsets count bits, and the kernel takes them for bytes
+            offsets = np.cumsum([0, *np.diff(starts) * lengths], dtype=np.int32)
+            self._custom_mask_buf, self._mask_indptr_buf = packed_custom_mask, torch.tensor(offsets)
         geometry = (num_qo_heads, num_kv_heads, head_dim_qk, page_size)
         self._plan(starts, page_starts, lengths, geometry, may_split=not disable_split_kv)
 

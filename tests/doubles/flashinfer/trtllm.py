@@ -235,8 +235,10 @@ def _xqa(batch, workspace, q_len, mask):
         require(mask is not None and (mask.shape, mask.dtype) == (shape, torch.uint16), "a mask")
         bits = (mask.int()[..., None] >> torch.arange(16) & 1).flatten(2)
         causal = torch.arange(bits.shape[2]) <= torch.arange(q_len)[:, None]
-        require((bits == causal).all(), "the mask is causal")
-    _launch("xqa", *batch)
+        require(scores.window_left < 0 or (bits == causal).all(), "a window has a causal mask")
+        require(mask.is_contiguous(), "the mask is contiguous")
+        scores = scores._replace(masks=bits[..., :q_len].bool())
+    _launch("xqa", *batch[:-1], scores)
 
 
 def _launch(name, query, keys, values, out, table, seq_lens, starts, scores):
