@@ -31,7 +31,7 @@ def attnreg_backend() -> BackendInfo:
         kinds=("full", "sliding", "chunked", "mla"),
         features=(
             *("soft_cap", "sinks", "temperature", "fp8_kv", "tensor_scales", "lse", "value_width"),
-            *("shared_kv", "alibi", "spans", "indexer", "expanded_latent"),
+            *("shared_kv", "alibi", "spans", "indexer", "expanded_latent", "tree_drafts"),
         ),
         platforms=("cuda", "rocm", "cpu"),
         libraries=("triton",),

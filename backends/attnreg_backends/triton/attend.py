@@ -9,6 +9,7 @@ from attnreg_backends.triton.schedule import FIELDS, read_row
 from attnreg_backends.triton.write import cache_rows, head_scale, load_rows, store_rows
 
 SHARED_TOKENS = tl.constexpr(8)
+_NO_TREE = tl.constexpr(2**30)
 
 
 @triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["page_table"])
@@ -50,6 +51,8 @@ def attend(
                 _run_prefix(table, place, item, operands, L, T)
             else:
                 _run_own(place, item, operands, writes, L, T, NEW_TOKENS)
+                if T.longest > 1:
+                    _clear_filler(read_row(place, AGAIN=True), outputs, kv_head, L, T)
 
 
 @triton.jit
@@ -64,9 +67,26 @@ def _run_own(place, item, operands, writes, L: tl.constexpr, T: tl.constexpr, NE
     query = _load_query(operands, rows, L)
     if NEW:
         _write_first(writes, cache, request, first_token, context, low, high, L, NEW)
+    if T.tree:
+        first = tl.where(query_len <= T.tree, context - 1, first)
     unmasked = softmax.seen_by_all(first, last, high, L)
     state = _attend_rows(operands, item, query, rows, unmasked, L, T)
     _finish(state, place, cache, outputs, kv_head, L, T)
+
+
+@triton.jit
+def _clear_filler(item, outputs, kv_head, L: tl.constexpr, T: tl.constexpr):
+    """In a ragged decode one request owns all padding, which may be more than its tiles hold."""
+    first_token, query_len, _length, _request, first_row, _low, _high, _slot = item
+    tiled: tl.constexpr = T.request_tiles * T.rows
+    for start in range(first_row + tiled, query_len * L.group, tiled):
+        row = start + tl.arange(0, T.rows)
+        token, head, _position, is_row = softmax.locate_rows(
+            first_token, query_len, 0, row, kv_head, L
+        )
+        index, zeros = softmax.output_index(token, head, L), tl.full((T.rows, 1), 0, tl.float32)
+        softmax.store_result(outputs.out, zeros, index, is_row, tl.arange(0, L.value_block), L)
+        softmax.store_lse(outputs.lse, 0.0, index, is_row)
 
 
 @triton.jit
@@ -167,7 +187,8 @@ def _attend_rows(operands, item, query, rows, unmasked, L: tl.constexpr, T: tl.c
         q, q_rest = (q * shrink).to(tl.float16), (q_rest * shrink).to(tl.float16)
 
     rests = keys + L.dim if operands[4] is None else operands[4]
-    tile = (q, q_rest, rows, outputs, scale, keys, rests, values, pages, kv_head)
+    first_node = tl.where(item[1] <= T.tree, item[2] - item[1], _NO_TREE)
+    tile = (q, q_rest, rows, first_node, outputs, scale, keys, rests, values, pages, kv_head)
     top, total = tl.full((T.rows,), softmax.NOTHING, tl.float32), tl.full((T.rows,), 0, tl.float32)
     state = (tl.full((T.rows, L.value_block), 0, tl.float32), top, total)
     if T.rows >= 64:
@@ -187,9 +208,12 @@ def _attend_rows(operands, item, query, rows, unmasked, L: tl.constexpr, T: tl.c
 def _accumulate(state, tile, low, high, L: tl.constexpr, T: tl.constexpr, MASKED: tl.constexpr):
     """Fold the keys from `low` to `high` into the softmax's state."""
     weighted, top, total = state
-    q, q_rest, rows, outputs, scale, keys, rests, values, pages, kv_head = tile
+    q, q_rest, rows, first_node, outputs, scale, keys, rests, values, pages, kv_head = tile
     token, head, position, is_row = rows
     ahead = 0 if outputs.lookahead is None else tl.load(outputs.lookahead + token, is_row, 0)
+    if outputs.positions is not None:  # in a tree, a token is stored ahead of its position
+        ahead = position - tl.load(outputs.positions + token, is_row, 0)
+        position -= ahead
     if outputs.slopes is not None:
         slope = tl.load(outputs.slopes + head) * softmax.LOG2_E
     in_block = tl.arange(0, T.keys)
@@ -215,6 +239,9 @@ def _accumulate(state, tile, low, high, L: tl.constexpr, T: tl.constexpr, MASKED
             scores -= (slope / to_log2)[:, None] * distance.to(tl.float32)
         if MASKED:
             scores = softmax.mask_scores(scores, position, start, in_block, high, L, ahead)
+            if T.tree:
+                node = start + in_block - first_node
+                scores = softmax.mask_tree(scores, outputs.tree_mask, token, is_row, node, T.tree)
         weights, decay, top, total = softmax.weigh(scores, to_log2, top, total)
 
         if L.latent:

@@ -25,13 +25,16 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
         self._mixed = [self._attention(each) for each in self._tilings.mixed]
 
     def allocate(self, step: Step) -> Sequence[Attention]:
-        if step.shape.decode:
-            return (self._decodes[self._tilings.for_decode(step.shape.requests)],)
-        return self._mixed
+        if not _is_decode(step):
+            return self._mixed
+        shape, requests = step.shape, step.shape.requests
+        if step.ragged_decode and shape.captured:  # guess that requests bring half of their drafts
+            requests = min(requests - 1, 2 * shape.tokens // (1 + self.context.config.query_len))
+        return (self._decodes[self._tilings.for_decode(requests)],)
 
     def eager(self, step: Step) -> Sequence[Attention]:
         if _is_warm_up(step):
-            return [*self._decodes.values()] if step.shape.decode else self._mixed
+            return [*self._decodes.values()] if _is_decode(step) else self._mixed
         return [
             each
             for each in self.allocate(step)
@@ -71,7 +74,7 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
         extras: AttentionExtras,
     ) -> None:
         # A decode writes as it attends. In other steps one request may read what another writes.
-        new = (call.key, call.value) if extras.writes and step.shape.decode else None
+        new = (call.key, call.value) if extras.writes and _is_decode(step) else None
         if extras.writes and not new:
             self.write(metadata, step, call)
         operands = Operands(
@@ -84,6 +87,10 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
         config, device = self.context.config, self.context.driver.device
         work = (DecodeList if tiling.request_tiles else WorkList)(tiling, self.spec, config, device)
         return Attention(work, self.spec, self.context.workspace, config.device.sm_count)
+
+
+def _is_decode(step: Step) -> bool:
+    return step.shape.decode or step.ragged_decode
 
 
 def _is_warm_up(step: Step) -> bool:

@@ -48,6 +48,8 @@ class _Outputs(NamedTuple):
     log_totals: torch.Tensor
     slopes: torch.Tensor | None
     lookahead: torch.Tensor | None
+    tree_mask: torch.Tensor | None
+    positions: torch.Tensor | None
 
 
 class Attention:
@@ -65,7 +67,8 @@ class Attention:
         work, tiling, shape = self.work, self.work.tiling, step.shape
         query, cache, out, sinks, lse, rests, new, slopes = operands
         layer = layer_of(self._spec, cache, rests)
-        outputs = _Outputs(out, lse, sinks, *self._scratch, slopes, work.lookahead(step))
+        trees = (step.tree_mask, step.device.positions) if tiling.tree else (None, None)
+        outputs = _Outputs(out, lse, sinks, *self._scratch, slopes, work.lookahead(step), *trees)
         arguments = (
             *(work.table, work.items, step.page_table, step.page_table.stride(0)),
             *((query, *query.stride()[:2]), cache_argument(cache), rests, outputs),

@@ -83,7 +83,7 @@ class WorkList:
         launch(_schedule, requests, self.table, self.items, *arguments)
 
     def lookahead(self, step: Step) -> torch.Tensor | None:
-        return step.lookahead if self._has_spans and not step.shape.decode else None
+        return step.lookahead if self._has_spans and not self.tiling.request_tiles else None
 
 
 @triton.jit(do_not_specialize=["requests"])
@@ -177,7 +177,9 @@ def _parts(span, total, T: tl.constexpr):
 def _seen_keys(first_row, query_len, seq_len, R: tl.constexpr, T: tl.constexpr):
     """The keys that any row of a tile sees. Padding has no length, and so gets none."""
     context = seq_len - query_len
-    low = first_visible(tl.maximum(context + first_row // R.group, 0), R.window, R.chunked)
+    # In a tree, any token may be at the first one's depth.
+    depth = tl.where(query_len <= T.tree, 0, first_row // R.group)
+    low = first_visible(tl.maximum(context + depth, 0), R.window, R.chunked)
     high = tl.minimum(context + (first_row + T.rows - 1) // R.group + 1, seq_len)
     return low, tl.maximum(tl.minimum(high, context) if R.context_only else high, low)
 

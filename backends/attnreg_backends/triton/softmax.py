@@ -46,6 +46,17 @@ def mask_scores(scores, position, start, column, high, L: tl.constexpr, ahead=0)
 
 
 @triton.jit
+def mask_tree(scores, tree_mask, token, is_row, node, TREE: tl.constexpr):
+    """Hide the new tokens that are no ancestors. `node` is each key's index among them."""
+    words: tl.constexpr = (TREE + 31) // 32
+    for word in tl.static_range(words):
+        hidden = ~tl.load(tree_mask + token * words + word, mask=is_row, other=-1)
+        bit = (node >> 5 == word).to(tl.int32) << (node & 31)
+        scores = tl.where(hidden[:, None] & bit[None, :] != 0, float("-inf"), scores)
+    return scores
+
+
+@triton.jit
 def seen_by_all(first_position, last_position, high, L: tl.constexpr):
     """The range of keys that needs no mask, for rows at these positions and between them."""
     low = first_visible(tl.maximum(last_position, 0), L.window, L.chunked)

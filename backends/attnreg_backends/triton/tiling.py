@@ -37,6 +37,7 @@ class Tiling:
         shortest: It takes the requests with query lengths from this to `longest`.
         request_tiles: Set for decodes: the tiles of one request. `target` counts them as one.
         start_cost: For decodes, the keys that a program could read while it starts an item.
+        tree: If it takes trees of drafts, the most tokens in one.
         prefix: The tiles for a prefix that requests share, if those are looked for.
         sharers: The most requests among which they are.
         fallback: Set for Hopper's persistent kernel: the tiles for rows that it cannot copy.
@@ -56,6 +57,7 @@ class Tiling:
     request_tiles: int = 0
     start_cost: int = 0
     evenness: int = 90
+    tree: int = 0
     prefix: "Tiling | None" = None
     sharers: int = 0
     fallback: "Tiling | None" = None
@@ -113,10 +115,13 @@ def tilings(config: Config, spec: AttentionSpec) -> Tilings:
         short, long = fit.for_memory(rows, most_keys=32), fit.for_arithmetic(128)
         long = fit.persistent(long) or long
     boundary = max(config.query_len, short.rows // group)
-    mixed = (replace(long, shortest=boundary + 1), replace(short, longest=boundary))
+    short = replace(short, longest=boundary, tree=config.query_len * config.tree_drafts)
+    mixed = (replace(long, shortest=boundary + 1), short)
     return Tilings(
         tuple(_for_decodes(*each, config, spec) for each in decodes),
-        (long,) if long.fallback else mixed,
+        (long,)
+        if long.fallback and not short.tree
+        else mixed,  # the persistent kernel takes no tree
     )
 
 
@@ -128,13 +133,15 @@ def _for_decodes(tiling: Tiling, prefix: Tiling, config: Config, spec: Attention
         target=max(1, tiling.target // tiles),
         slot_rows=min(rows, tiling.rows),
         longest=config.query_len,
+        tree=config.query_len * config.tree_drafts,
         request_tiles=tiles,
         start_cost=tiling.least_span // 2,
     )
     # A window moves with each request, and a prefix's tile must hold at least two of them.
     if spec.window or min(config.max_seqs, tiling.target, prefix.rows // rows) < 2 or tiles > 1:
         return tiling
-    return replace(tiling, prefix=prefix, sharers=min(config.max_seqs, MOST_SHARERS))
+    requests = config.max_seqs + bool(config.speculative_tokens)  # a ragged decode has a filler
+    return replace(tiling, prefix=prefix, sharers=min(requests, MOST_SHARERS))
 
 
 def workspace_bytes(config: Config, spec: AttentionSpec) -> int:

@@ -154,7 +154,8 @@ class TritonStateBackend(Backend[None, RecurrenceCall]):
         """Warm-up, a step of nothing but padding, launches every kernel so that all get built."""
         shape = step.shape
         is_warm_up = not step.num_requests and not shape.captured
-        return not shape.decode and (shape.max_query_len > self._layer.drafts + 1 or is_warm_up)
+        may_have = shape.max_query_len > self._layer.drafts + 1 or is_warm_up
+        return may_have and not (shape.decode or step.ragged_decode)
 
     def _for_requests(self, step: Step, blocks: int) -> int:
         shape = step.shape
