@@ -35,11 +35,11 @@ def test_200_steps_are_queued_with_no_synchronisation(trees):
     engine.step({"a": 7, "b": 1, "c": 4})
     steps = speculation.scheduled(engine, list("abc"), 200, lag=200)
     engine.runner.stats.reset_steps()
-    torch.cuda._sleep(1_000_000_000)
     with forbid_host_reads(CUDA):
-        results = speculation.queue(engine, steps[:6])
-        assert not torch.cuda.current_stream().query()
-        results += speculation.queue(engine, steps[6:])
+        results = speculation.queue(engine, steps[:194])
+        torch.cuda._sleep(1_000_000_000)
+        results += speculation.queue(engine, steps[194:])
+    assert not torch.cuda.current_stream().query()
     assert (engine.runner.stats.steps["FULL"], engine.runner.stats.reasons) == (200, {})
     speculation.judge(engine, steps[::10], results[::10])
 
@@ -57,7 +57,7 @@ def test_the_fused_derivation_equals_the_torch_one(tree, monkeypatch):
     for ours, theirs in zip(*pages, strict=True):
         theirs.copy_(ours.normal_())
     runtimes = [attnreg.Runtime(plan, caches[0])]
-    monkeypatch.setattr(builder, "_derivation", lambda device: TorchDerivation)
+    monkeypatch.setattr(builder, "_derivation", lambda *_: TorchDerivation)
     runtimes.append(attnreg.Runtime(plan, caches[1]))
 
     for count in (1, 7, requests):
