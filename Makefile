@@ -13,21 +13,33 @@ OLDEST := triton==3.6.0 transformers==5.17.0
 # The doubles are compared with the source in these wheels, which are never installed.
 VENDORS := flashinfer-python==0.7.8 torch-npu==2.11.0 torch-npu==2.14.0
 
+# For each edit: the fastest tests of each package, which together stay under a minute on two cores.
+QUICK := specs/test_modes.py specs/test_platforms.py specs/test_validation.py registry resolver \
+	metadata/test_needs.py metadata/test_device_tables.py runtime/test_bad_input.py \
+	runtime/test_modes.py runtime/test_recorded_driver.py runtime/test_runner.py \
+	compile/test_partition.py hf/test_scheduler.py kit/test_reports.py bench matrix \
+	cli/test_backends.py cli/test_explain.py backends/test_reference.py \
+	backends/test_flashinfer_plugins.py compatibility/test_stored.py
+
 BIN := $(VENV)/bin
 SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 VLLM_INSTALL := $(VLLM_VENV)/bin/python -m pip install -qq --disable-pip-version-check --no-compile
 INSTALL := $(BIN)/python -m pip install -qq --disable-pip-version-check
 DOWNLOAD := $(BIN)/python -m pip download -qq --disable-pip-version-check --dest .wheels \
 	--no-deps --platform manylinux_2_28_x86_64 --python-version 3.11
+PYTEST := $(BIN)/pytest --quiet -rfE --numprocesses $(WORKERS) --dist worksteal
 
-.PHONY: demo test test-oldest test-vllm wheels lint docs
+.PHONY: demo quick test test-oldest test-vllm wheels lint docs
 
 demo: $(VENV)/.installed
 	@$(BIN)/attnreg generate $(MODEL) --chat --max-new-tokens 64 \
 		"What is the capital of France?" "In one sentence, what is a GPU?"
 
+quick: $(VENV)/.installed
+	$(PYTEST) $(addprefix tests/,$(QUICK))
+
 test: $(VENV)/.installed wheels
-	ATTNREG_NEEDS_WHEELS=1 $(BIN)/pytest --quiet -rfE --numprocesses $(WORKERS) --dist worksteal
+	ATTNREG_NEEDS_WHEELS=1 $(PYTEST)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH="$(OLDEST_TORCH)" PINS="$(OLDEST)"
