@@ -11,6 +11,7 @@ nav:
   - index.md
   - vllm.md
   - Engines:
+      - migrating.md
       - Graph modes: graph-modes.md
       - Using attnreg in a runner: runner.md
       - memory.md
