@@ -23,6 +23,9 @@ def main():
         )
         for work in WORK:
             engine.step(work)
+        for number in range(6):
+            engine.fork("a", number, 1696)
+        engine.step(dict.fromkeys(engine.history, 1))
         run_as_under_graphs(engine)
     print(f"{len(CASES)} shapes ran")
 

@@ -9,6 +9,7 @@ from tests.support.toy import Engine
 CASES = {
     **{name: (spec, "bfloat16") for name, spec in SPECS.items()},
     "llama": (heads(32, 8, 128), "float16"),
+    "size-512": (heads(4, 1, 512), "bfloat16"),
     "float32": (heads(9, 3, 64), "float32"),
     "deepseek": (heads(128, 128, 192, latent=Latent(512, 64)), "bfloat16"),
 }
@@ -24,6 +25,18 @@ def test_long_and_short_requests_replay_rightly(spec, dtype):
     assert engine.step({"short": 1, "long": 600, "new": 2}).mode == "FULL"
     assert engine.step({"long": 40, "new": 17}, table="tensor").mode == "FULL"
     assert engine.step({"long": 1, "short": 1, "new": 1}).key.decode
+
+
+@pytest.mark.parametrize(("drafts", "page_size"), [(0, 16), (3, 1)])
+def test_groups_of_requests_read_their_prefixes_together(drafts, page_size):
+    limits = {"max_seqs": 48, "max_seq_len": 2048, "page_size": page_size, "decode_sizes": [192]}
+    options = {"backend": "triton", "dtype": "bfloat16", "speculative_tokens": drafts, **limits}
+    engine = Engine([heads(32, 8, 128)], device=Device.detect(), mixed_sizes=[], **options)
+    engine.step({"a": 1500, "b": 500, "alone": 40})
+    for number in range(40):
+        engine.fork(*(("a", number, 1488) if number % 4 else ("b", number, 480)))
+    for _ in range(2):
+        assert engine.step(dict.fromkeys(engine.history, 1 + drafts), table="rows").key.decode
 
 
 def test_every_tiling_is_built_at_start_up_and_is_right(monkeypatch):

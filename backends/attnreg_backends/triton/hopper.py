@@ -14,12 +14,18 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from attnreg_backends.triton import softmax
 from attnreg_backends.triton.schedule import FIELDS, read_row
-from attnreg_backends.triton.write import cache_rows
+from attnreg_backends.triton.write import cache_rows, head_scale
 
 REGISTERS = 168
 """A thread's share at launch. The copying warps then give most of theirs to the others."""
 _THREADS = gl.constexpr(128)
 _SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
+# Two float16s that were fp8, so that no bit is lost: shift them, and correct the exponents' bias.
+# The conversion instructions would take as long as the softmax does.
+_TO_BFLOAT16 = gl.constexpr("""{ .reg .b32 moved, bias;
+    shr.u32 moved, $1, 3; and.b32 moved, moved, 0x0fff0fff;
+    lop3.b32 moved, $1, 0x80008000, moved, 0xea;
+    mov.b32 bias, 0x77807780; mul.bf16x2 $0, moved, bias; }""")
 # Renamed in Triton 3.7.
 _async_load = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 
@@ -39,7 +45,7 @@ def attend_hopper(
     T: gl.constexpr,
     OVERLAP: gl.constexpr,
 ):
-    """It takes the arguments of `attend`, for a 16-bit cache whose rows are aligned to 16 bytes."""
+    """It takes the arguments of `attend`, for 16-bit queries, where all rows are aligned to 16 bytes."""
     dtype: gl.constexpr = outputs.out.dtype.element_ty
     half: gl.constexpr = T.rows // 2
     q = _tiles(dtype, 2 * T.query_stages, half, L.dim_block)
@@ -51,18 +57,20 @@ def attend_hopper(
     v = _tiles(dtype, T.stages, T.keys, L.value_block)
     drawn = gl.allocate_shared_memory(gl.int32, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     buffers = (drawn, q, q_rest, k, k_rest, v)
-    q_ring, k_ring = _ring(T.query_stages, _THREADS), _ring(T.stages, _THREADS)
-    rings = (_ring(2, 1), q_ring, k_ring, _ring(T.stages, _THREADS))
+    writers: gl.constexpr = 1 if L.limit > 0 else _THREADS
+    q_ring, k_ring = _ring(T.query_stages, _THREADS), _ring(T.stages, writers)
+    rings = (_ring(2, 1), q_ring, k_ring, _ring(T.stages, writers))
 
     gdc_wait()
     keys, values = cache[0], cache[1]
     sources = (queries, keys, keys + L.dim if rests is None else rests, values)
+    scales = (scale, cache[2], cache[3])
     work = (items, gl.load(table) * L.kv_heads)
     gl.warp_specialize(
         [
             (_copy, (buffers, rings, work, table + 2, page_table, table_stride, sources, L, T)),
-            (_multiply, (buffers, rings, work, outputs, scale, 0, L, T)),
-            (_multiply, (buffers, rings, work, outputs, scale, 1, L, T)),
+            (_multiply, (buffers, rings, work, outputs, scales, 0, L, T)),
+            (_multiply, (buffers, rings, work, outputs, scales, 1, L, T)),
         ],
         [4, 4],
         [T.registers, T.registers],
@@ -101,6 +109,16 @@ def _await_full(ring, use):
     stages: gl.constexpr = ring[0].shape[0]
     mbarrier.wait(ring[0].index(use % stages), use // stages % 2)
     return use % stages
+
+
+@gluon.jit
+def _mark_full(ring, stage, STORED: gl.constexpr):
+    """After stores from registers, or else when each thread's copies have arrived."""
+    if STORED:
+        hopper.fence_async_shared()
+        mbarrier.arrive(ring[0].index(stage))
+    else:
+        async_copy.mbarrier_arrive(ring[0].index(stage), increment_count=False)
 
 
 @gluon.jit
@@ -152,26 +170,29 @@ def _copy(
             _copy_rows(q.index(2 * q_stage + half), query, is_row, L.dim, layout)
             if L.rest:
                 _copy_rows(q_rest.index(2 * q_stage + half), query + L.dim, is_row, L.rest, layout)
-        async_copy.mbarrier_arrive(q_ring[0].index(q_stage), increment_count=False)
+        _mark_full(q_ring, q_stage, False)
 
         for start in range(low, gl.maximum(high, low + 1), T.keys):
             at = (start + in_block).to(gl.uint32)
             offset, exists = at % L.page_size, at < high
-            stage = _await_free(k_ring, block)
             key = cache_rows(keys, page, offset, kv_head, gl.constexpr(L.key_strides))
-            _copy_rows(k.index(stage), key, exists, L.dim, layout)
+            value = cache_rows(values, page, offset, kv_head, gl.constexpr(L.value_strides))
+            first = _fetch(key, exists, L.dim, L.dim_block, layout)
+            stage = _await_free(k_ring, block)
+            _deliver(k.index(stage), first, exists, L.dim, layout)
             if L.rest:
                 rest = cache_rows(rests, page, offset, kv_head, gl.constexpr(L.rest_strides))
-                _copy_rows(k_rest.index(stage), rest, exists, L.rest, layout)
-            async_copy.mbarrier_arrive(k_ring[0].index(stage), increment_count=False)
+                second = _fetch(rest, exists, L.rest, L.rest_block, layout)
+                _deliver(k_rest.index(stage), second, exists, L.rest, layout)
+            _mark_full(k_ring, stage, L.limit > 0)
 
+            fetched = _fetch(value, exists, L.value_dim, L.value_block, layout)
             if start + T.keys >= high:
                 index = _draw(counter, count)
-            value = cache_rows(values, page, offset, kv_head, gl.constexpr(L.value_strides))
             page = gl.load(pages + (at + T.keys) // L.page_size, mask=at + T.keys < high, other=0)
             stage = _await_free(v_ring, block)
-            _copy_rows(v.index(stage), value, exists, L.value_dim, layout)
-            async_copy.mbarrier_arrive(v_ring[0].index(stage), increment_count=False)
+            _deliver(v.index(stage), fetched, exists, L.value_dim, layout)
+            _mark_full(v_ring, stage, L.limit > 0)
             block += 1
         done, item = done + 1, read_row(items + gl.minimum(index, count - 1) // L.kv_heads * FIELDS)
     # Let in earlier, the next kernel's programs would crowd onto the few idle multiprocessors.
@@ -206,6 +227,26 @@ def _next_item(drawn, ring, use):
 
 
 @gluon.jit
+def _fetch(rows, wanted, WIDTH: gl.constexpr, BLOCK: gl.constexpr, LAYOUT: gl.constexpr):
+    """fp8 rows are widened on the way, so they go through registers. Others stay where they are."""
+    if rows.dtype.element_ty.is_fp8():
+        column = gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))[None, :]
+        rows = gl.load(rows[:, None] + column, mask=wanted[:, None] & (column < WIDTH), other=0.0)
+    return rows
+
+
+@gluon.jit
+def _deliver(tile, fetched, wanted, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
+    if fetched.dtype.is_ptr():
+        _copy_rows(tile, fetched, wanted, WIDTH, LAYOUT)
+    elif tile.dtype == gl.float16:
+        tile.store(fetched.to(gl.float16))
+    else:
+        halves = fetched.to(gl.float16)
+        tile.store(gl.inline_asm_elementwise(_TO_BFLOAT16, "=r,r", [halves], gl.bfloat16, True, 2))
+
+
+@gluon.jit
 def _copy_rows(tile, rows, wanted, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
     """What is not wanted, or lies past `WIDTH`, becomes zero."""
     column = gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
@@ -214,7 +255,7 @@ def _copy_rows(tile, rows, wanted, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def _multiply(
-    buffers, rings, work, outputs, scale, HALF: gl.constexpr, L: gl.constexpr, T: gl.constexpr
+    buffers, rings, work, outputs, scales, HALF: gl.constexpr, L: gl.constexpr, T: gl.constexpr
 ):
     drawn_ring, q_ring, k_ring, v_ring = rings
     items, count = work
@@ -226,8 +267,10 @@ def _multiply(
         blocks = gl.maximum(gl.cdiv(high - low, T.keys), 1)
         _await_full(q_ring, done)
         if HALF == 0 or first_row + T.rows // 2 < query_len * L.group:
+            kv_head = index % L.kv_heads
+            scale = scales[0] * head_scale(scales[1], kv_head)
             state = _attend(buffers, rings, done, block, item, scale, HALF, L, T)
-            _finish(state, item, outputs, index % L.kv_heads, HALF, L, T)
+            _finish(state, item, outputs, head_scale(scales[2], kv_head), kv_head, HALF, L, T)
         else:
             _release(q_ring, done)
             for idle in range(block, block + blocks):
@@ -311,7 +354,9 @@ def _weigh(products, view, start, top, total, L: gl.constexpr, T: gl.constexpr):
 
 
 @gluon.jit
-def _finish(state, item, outputs, kv_head, HALF: gl.constexpr, L: gl.constexpr, T: gl.constexpr):
+def _finish(
+    state, item, outputs, scale, kv_head, HALF: gl.constexpr, L: gl.constexpr, T: gl.constexpr
+):
     """Store a whole tile's result, or a part's for `merge`."""
     half: gl.constexpr = T.rows // 2
     summed: gl.constexpr = _product_layout(L.value_block)
@@ -327,14 +372,16 @@ def _finish(state, item, outputs, kv_head, HALF: gl.constexpr, L: gl.constexpr, 
         factor, log_total = softmax.normalise(top, total, None, None)
         place = softmax.partial_index(slot, kv_head, row, L, T)
         column = gl.arange(0, L.value_block, gl.SliceLayout(0, summed))
-        softmax.store_result(outputs.partials, weighted * factor[:, None], place, is_row, column, L)
+        softmax.store_result(
+            outputs.partials, weighted * (factor * scale)[:, None], place, is_row, column, L
+        )
         gl.store(outputs.log_totals + place, log_total, mask=is_row)
     else:
         factor, log_total = softmax.normalise(top, total, outputs.sinks, head)
         softmax.store_lse(outputs.lse, log_total, softmax.output_index(token, head, L), is_row)
         # In the products' layout, a thread's stores would be of 4 bytes.
         wide: gl.constexpr = _copy_layout(L.value_block)
-        result = (weighted * factor[:, None]).to(outputs.out.dtype.element_ty)
+        result = (weighted * (factor * scale)[:, None]).to(outputs.out.dtype.element_ty)
         rows = first_row + HALF * half + gl.arange(0, half, gl.SliceLayout(1, wide))
         located = softmax.locate_rows(first_token, query_len, seq_len, rows, kv_head, L)
         index = softmax.output_index(located[0], located[1], L)

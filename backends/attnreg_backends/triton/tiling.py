@@ -188,9 +188,7 @@ class _Fit:
     def __init__(self, config: Config, spec: AttentionSpec) -> None:
         self._device, self._heads = config.device, spec.cache_heads
         self._is_exact = config.dtype == "float32"
-        self._is_plain = not any(
-            (self._is_exact, config.fp8_kv, spec.latent, spec.alibi, spec.spans)
-        )
+        self._is_plain = not (self._is_exact or spec.latent or spec.alibi or spec.spans)
         # On SM10x, taller tiles keep more copies of a latent, and how many depends on the compiler.
         self._most_rows = 32 if spec.latent and config.device.capability // 10 == 10 else 256
         self.width = tile_side(spec.value_dim)
@@ -227,17 +225,14 @@ class _Fit:
         is_hopper = (self._device.platform, self._device.capability) == ("cuda", 90)
         if not (is_hopper and self._is_plain and self.width <= 256 and fallback.rows == 128):
             return None
-        keys = 128 if self.width <= 128 else 64
-        queries = fallback.rows * self._query_bytes
-        spare = self.room - 2 * keys * self._key_bytes - _OUTPUT_STAGING
-        return replace(
-            fallback,
-            keys=keys,
-            stages=2,
-            query_stages=min(2, spare // queries),
-            registers=224 if self.width <= 128 else 232,
-            fallback=fallback,
-        )
+        # The products of wide values take more registers, and so does widening an fp8 cache.
+        registers = (224 if self.width <= 128 else 232) - 8 * self._is_fp8
+        tiling = replace(fallback, stages=2, registers=registers, fallback=fallback)
+        for keys in (128, 64) if self.width <= 128 else (64,):
+            spare = self.room - tiling.stages * keys * self._key_bytes - _OUTPUT_STAGING
+            if (queries := spare // (tiling.rows * self._query_bytes)) > 0:
+                return replace(tiling, keys=keys, query_stages=min(2, queries))
+        return None
 
     def _sides(self, rows: int, keys: int, room: int) -> tuple[int, int]:
         # The accumulator must fit in registers, and float32, without tensor cores, takes far more.
