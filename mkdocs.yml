@@ -26,6 +26,7 @@ nav:
       - Model configs: model-configs.md
   - Backends:
       - Overview: backends/README.md
+      - triton: backends/triton.md
       - flashinfer: backends/flashinfer.md
       - trtllm: backends/trtllm.md
       - flashinfer_mla: backends/flashinfer-mla.md
