@@ -45,7 +45,7 @@ def attend_hopper(
     T: gl.constexpr,
     OVERLAP: gl.constexpr,
 ):
-    """It takes the arguments of `attend`, for 16-bit queries, where all rows are aligned to 16 bytes."""
+    """It takes the arguments of `attend`, for 16-bit queries and rows aligned to 16 bytes."""
     dtype: gl.constexpr = outputs.out.dtype.element_ty
     half: gl.constexpr = T.rows // 2
     q = _tiles(dtype, 2 * T.query_stages, half, L.dim_block)
