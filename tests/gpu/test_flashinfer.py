@@ -58,11 +58,6 @@ def passes(backend, **options):
     assert report.passed, str(report)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_the_kit_passes(backend):
-    passes(backend)
-
-
 @pytest.mark.parametrize(
     ("backend", "case"), [(backend, case) for backend in BACKENDS for case in FURTHER[backend]]
 )

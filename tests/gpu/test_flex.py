@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attnreg import Device, kit
+from attnreg import Device
 from tests.backends.triton_cases import heads
 from tests.support.toy import Engine
 
@@ -25,9 +25,3 @@ def test_steps_are_right_and_compile_nothing(spec, dtype):
         assert engine.step({"short": 1, "long": 600, "new": 2}).mode == "FULL"
         assert engine.step({"long": 40, "new": 17}, table="tensor").mode == "FULL"
         assert engine.step({"long": 1, "short": 1, "new": 1}).key.decode
-
-
-@pytest.mark.parametrize("case", kit.cases("flex", device="h100"), ids=str)
-def test_the_kit(case):
-    report = kit.check("flex", only=[case.name])
-    assert report.passed, report

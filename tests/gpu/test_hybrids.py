@@ -4,24 +4,12 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from attnreg import kit
 from attnreg.hf import Engine, generate
 from tests.gpu.test_models import LIMITS, SIZES, Case, expected_steps, run_steps
 from tests.support import recurrent
 from tests.support.models import HYBRIDS, MORE_HYBRIDS, greedy, random_prompts, tiny_model
 
 DEVICE = "cuda"
-
-
-@pytest.mark.parametrize("case", kit.cases("triton_state", device="h100"), ids=str)
-def test_the_kit(case):
-    report = kit.check("triton_state", only=[case.name])
-    assert report.passed, report
-
-
-def test_plain_torch_holds_its_decode_graphs():
-    report = kit.check("state", only=["mamba2_speculative", "channel_decay", "mamba1"])
-    assert report.passed, report
 
 
 @pytest.mark.parametrize("drafts", [0, 3])

@@ -1,5 +1,6 @@
-"""The kit on a real device: Triton passes, and faults that only a device shows are caught."""
+"""The kit on a real device: our backends pass, and faults that only a device shows are caught."""
 
+import os
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,18 @@ from tests.kit.broken import ReadsLengthsBack
 from tests.support.plugins import make_plugin
 
 NEVER = Support(GraphSupport.NEVER, "it loops on the host", padding="EMPTY")
+BACKENDS = (
+    *("triton", "triton_state", "flashinfer", "trtllm", "flashinfer_mla"),
+    *("sdpa", "flex", "reference", "state"),
+)
+# The thorough level would compile FlashInfer's kernels for an hour.
+CASES = [
+    (backend, case)
+    for backend in BACKENDS
+    for case in (
+        kit.cases(backend, thorough=backend == "triton") if torch.cuda.is_available() else [None]
+    )
+]
 
 
 def check(build):
@@ -18,17 +31,9 @@ def check(build):
     return kit.check("subject", registry=registry, only=["decode"])
 
 
-@pytest.mark.parametrize("case", kit.cases("triton", device="h100"), ids=str)
-def test_triton(case):
-    report = kit.check("triton", only=[case.name])
-    assert report.passed, report
-
-
-@pytest.mark.parametrize("backend", ["reference", "state"])
-def test_the_plain_torch_backends(backend):
-    report = kit.check(backend, only=["decode", "groups"])
-    assert report.passed, report
-    assert report.ran_on is kit.RanOn.HARDWARE
+@pytest.mark.parametrize(("backend", "case"), CASES, ids=str)
+def test_a_built_in_backend_passes(backend, case):
+    case.test(save_to=os.environ.get("ATTNREG_SAVE_REPORTS"))
 
 
 def test_a_read_back_is_caught():

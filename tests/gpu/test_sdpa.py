@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 
-from attnreg import Device, kit
+from attnreg import Device
 from attnreg_backends.sdpa import kernels, sizes
 from tests.backends.triton_cases import heads
 from tests.support.toy import Engine
@@ -71,9 +71,3 @@ def test_new_lengths_cost_no_more_than_those_seen_before():
     lengths = range(1030, 1280, 25)
     first, again = ([seconds(length) for length in lengths] for _ in range(2))
     assert sum(first[1:]) < 2 * sum(again[1:]) + 0.02
-
-
-@pytest.mark.parametrize("case", kit.cases("sdpa", device="h100"), ids=str)
-def test_the_kit(case):
-    report = kit.check("sdpa", only=[case.name])
-    assert report.passed, report
