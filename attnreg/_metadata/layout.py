@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 import torch
 
+from attnreg._errors import ConfigError
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
 from attnreg._specs.layers import AttentionSpec
@@ -81,6 +82,8 @@ def lay_out(
             needs = set(offer.support.needs)
             if Need.PREFILL_LENGTHS in needs and found is layouts[0]:
                 needs.add(Need.HOST_LENGTHS)
+            if needs & {Need.PAGE_LIST, Need.HOST_LENGTHS}:
+                _check_page_starts(plan, sizes.widths[index], f"{offer.backend} on {group}")
             layout = GroupLayout(
                 *memory,
                 split=plan.page_size // plan.kernel_page(offer),
@@ -96,6 +99,15 @@ def lay_out(
             found.append(layout)
         offset += table + page_list
     return layouts
+
+
+def _check_page_starts(plan: Plan, width: int, backend: str) -> None:
+    """Requests may share pages, so the cache's size is no bound on how many they list."""
+    if (most := (plan.config.max_seqs + 1) * width) >= 2**31:
+        raise ConfigError(
+            f"a step could list {most:,} pages for {backend}, and its int32 page_starts count up "
+            f"to {2**31 - 1:,}; lower max_seqs or max_seq_len, or raise page_size"
+        )
 
 
 def pool_mates(layouts: Sequence[GroupLayout], group: int) -> list[int]:

@@ -92,3 +92,12 @@ def test_only_memory_limits_a_page_tables_size_and_the_refusal_gives_it():
     cache = attnreg.Cache.allocate(plan, 8)
     with NoRoom(), pytest.raises(attnreg.ConfigError, match=r"1\.0 GiB of metadata; lower"):
         attnreg.Runtime(plan, cache)
+
+
+@pytest.mark.parametrize("need", [Need.PAGE_LIST, Need.HOST_LENGTHS])
+def test_a_plan_whose_page_starts_could_overflow_is_refused(need):
+    support = Support(GraphSupport.ALWAYS, needs=[need])
+    registry = registry_of(make_plugin("lists", support, build=ReferenceBackend, contract=2))
+    plan = plan_for([FULL], registry, max_seqs=127, max_seq_len=2**24, page_size=1, mode="NONE")
+    with pytest.raises(attnreg.ConfigError, match="could list 2,147,483,648 pages for lists"):
+        attnreg.Runtime(plan, attnreg.Cache.allocate(plan, 8), registry=registry)
