@@ -80,6 +80,8 @@ class GroupRuntime:
             raise ConfigError(f"{chosen} has no page table; a GroupRuntime runs attention layers")
         if unserved := sorted({"spans", "indexer"} & {*chosen.spec.features}):
             raise ConfigError(f"a GroupRuntime does not support {unserved[0]}; use a Runtime")
+        if plan.config.tree_drafts:
+            raise ConfigError("a GroupRuntime does not support tree_drafts; use a Runtime")
         self._name, self._spec, self._num_pages = str(chosen), chosen.spec, num_pages
         check_flag("shared_decodes", shared_decodes)
         needs_unshared = Need.UNSHARED_DECODES in chosen.served_by.decode.support.needs
@@ -183,7 +185,7 @@ class GroupRuntime:
         The tensors have a row for each entry of `slot_mapping`; outside graphs, for each real token
         at least. The result is written to `out` if that is given, which must be contiguous.
         So must `lse`, float32 `[tokens, num_heads]`, which gets the log-sum-exp. A layer that reads
-        another's cache gives that `cache`, and `writes=False`.
+        another's cache gives that `cache` with that layer's key and value, and `writes=False`.
         """
         backend, spec, tokens = self._loaded(), self._spec, query.shape[0]
         if not self._is_derived:
@@ -209,6 +211,8 @@ class GroupRuntime:
             call = AttentionCall(query, key, value, out, self._view(backend, cache), sinks)
             stores_first = self._stores_first and backend.step.shape.decode
             backend.attend(self._name, call, extras, max(tokens, rows), stores_first)
+            if lse is not None and tokens > rows:
+                lse[rows:].zero_()
         return out
 
     def synchronize(self) -> None:

@@ -86,7 +86,8 @@ class Need(enum.StrEnum):
     PAGE_LIST = "PAGE_LIST"
     """`step.device.pages` and `page_starts`: all requests' pages as one flat list."""
     UNSHARED_DECODES = "UNSHARED_DECODES"
-    """That in a decode no request reads a page that another writes. See `Step.shares_pages`."""
+    """That in a uniform decode no request reads a page that another writes. A ragged one may have
+    such pages: see `Step.shares_pages`."""
     PREFILL_LENGTHS = "PREFILL_LENGTHS"
     """`step.host`, but not in decodes, which then never wait for it, nor for a `PaddedBatch`."""
 

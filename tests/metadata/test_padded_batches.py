@@ -154,3 +154,17 @@ def test_calls_that_do_not_fit_are_refused():
         engine.group.attention(*(each[:2] for each in qkv), cache)
     with pytest.raises(ConfigError, match="runs attention layers"):
         attnreg.GroupRuntime(plan_for([STATE]), num_pages=2, scratch_page=0)
+
+
+def test_trees_are_refused_since_a_padded_batch_has_no_parents():
+    with pytest.raises(ConfigError, match="does not support tree_drafts"):
+        PaddedEngine(FULL, speculative_tokens=2, tree_drafts=True)
+
+
+def test_the_lse_of_padding_is_finite_as_its_output_is():
+    engine, lse = PaddedEngine(FULL, lse=True), torch.full((8, 4), torch.nan)
+    engine.group.load(engine.schedule({"a": 3}, 8))
+    engine.group.derive()
+    qkv = engine.qkv[:8].split([4, 2, 2], 1)
+    engine.group.attention(*qkv, KVCache(*engine.kv.chunk(2, -1)), lse=lse)
+    assert lse.isfinite().all()
