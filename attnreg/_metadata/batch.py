@@ -103,13 +103,15 @@ class Drafts:
     Attributes:
         held: A state layer's `RecurrenceCall.lengths`, if the device is to check that no request
             goes back past the drafts that its slot holds.
-        advance: In a drafter's loop, the passes before this one. Each has added a token.
+        passes: Those of the drafter's loop that the step is in, or 0.
+        advance: The passes before this one. Each has added a token.
         host_rejected: `rejected`, once it has been read back for a backend that plans on the host.
     """
 
     rejected: torch.Tensor | None = None
     parents: torch.Tensor | IntArray | None = None
     held: torch.Tensor | None = None
+    passes: int = 0
     advance: int = 0
     host_rejected: IntArray | None = None
 

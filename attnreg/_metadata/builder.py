@@ -56,7 +56,7 @@ class MetadataBuilder:
         )
         if pages:
             self._move = self._derive.PathMover(buffers, self.layouts[0], pages, self.faults)
-        self.lookahead = Lookahead(buffers.lookahead, driver)
+        self._lookahead = Lookahead(buffers.lookahead, driver)
         self._turn = 0
         self._captured: dict[tuple[int, PaddedShape], tuple[StepTensors, dict[str, Any]]] = {}
 
@@ -88,8 +88,8 @@ class MetadataBuilder:
             message.state_slots[:requests] = batch.state_slots
         tables = batch.tables if batch.is_resident else self._receive(batch.tables, message)
         drafts = batch.drafts and self._receive_drafts(batch.drafts, padded)
-        if batch.lookahead is not None or self.lookahead.in_use:
-            self.lookahead.load(batch.lookahead)
+        if batch.lookahead is not None or self._lookahead.in_use:
+            self._lookahead.load(batch.lookahead)
         self._derive(turn, batch, padded, tables, drafts, inputs, replay)
 
     def move_paths(self, batch: CheckedBatch, nodes: torch.Tensor | IntArray, number: int) -> None:

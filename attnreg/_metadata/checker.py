@@ -13,6 +13,7 @@ from attnreg._metadata.drafts import DraftChecker
 from attnreg._metadata.host_table import HostTableReader, check_table
 from attnreg._metadata.layout import GroupLayout
 from attnreg._metadata.lengths import LengthChecker, check_bounds, host_ints
+from attnreg._metadata.spans import check_spans
 from attnreg._resolver.plan import Plan
 
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -34,6 +35,7 @@ class BatchChecker:
         self._variants = (None, *plan.config.variants)
         self._paged = [index for index, layout in enumerate(layouts) if layout.width]
         self._states = [layout for layout in layouts if not layout.width]
+        self._has_spans = any("spans" in group.spec.features for group in plan.groups)
         self.drafts = DraftChecker(plan.config, driver.device, bool(self._states), held)
 
     def check(self, batch: Batch, on_scratch: bool = False, passes: int = 0) -> CheckedBatch:
@@ -52,11 +54,13 @@ class BatchChecker:
         if self._states:
             checked.state_slots = self._state_slots(batch.state_slots, checked)
         if passes or batch.rejected is not None or batch.parents is not None:
-            checked.drafts = self.drafts.check(batch, checked)
+            checked.drafts = self.drafts.check(batch, checked, passes)
         if checked.requests and passes:
             self._check_loop(batch, checked, passes)
         elif checked.requests:
             checked.tables = self._tables(batch.page_table, checked)
+        if batch.spans is not None:
+            check_spans(batch.spans, checked, self._has_spans)
         return checked
 
     def _check_loop(self, batch: Batch, checked: CheckedBatch, passes: int) -> None:

@@ -24,8 +24,8 @@ class DraftChecker:
     ) -> None:
         self._config, self._device, self._has_state, self.held = config, device, has_state, held
 
-    def check(self, batch: Batch, checked: CheckedBatch) -> Drafts:
-        drafts = Drafts()
+    def check(self, batch: Batch, checked: CheckedBatch, passes: int) -> Drafts:
+        drafts = Drafts(passes=passes)
         if batch.rejected is not None:
             if self._has_state and self.held is None:
                 raise StepError(

@@ -17,21 +17,6 @@ class Lookahead:
     def __init__(self, buffer: torch.Tensor, driver: Driver) -> None:
         self._buffer, self._driver, self.in_use = buffer, driver, 0
 
-    def check(self, spans: Spans, batch: CheckedBatch) -> None:
-        """Note the spans on `batch`. A step in which a token looks ahead is no decode."""
-        if not isinstance(spans, Sequence | np.ndarray) or len(spans) != batch.requests:
-            raise StepError(f"spans must have a list for each of the {batch.requests} requests")
-        ahead = np.zeros(batch.tokens, np.int32)
-        for request, own in enumerate(spans):
-            end = int(batch.seq_lens[request])
-            rows = ahead[batch.query_starts[request] : batch.query_starts[request + 1]]
-            _fill(rows, end - len(rows), _ranges(own, request), request)
-        if not ahead.any():
-            return
-        if not len(self._buffer):
-            raise StepError("the batch has spans, and no layer of the plan has spans=True")
-        batch.lookahead, batch.decode, batch.ragged_decode = ahead, False, False
-
     def load(self, ahead: IntArray | None) -> None:
         """Queue the step's values. Steps with none cost nothing, after the first."""
         if self.in_use:
@@ -42,6 +27,25 @@ class Lookahead:
             pinned = self._driver.host_buffer(ahead.nbytes).view(torch.int32)
             pinned.numpy()[:] = ahead
             self._driver.upload(self._buffer[: len(ahead)], pinned, None)
+
+
+def check_spans(spans: Spans, batch: CheckedBatch, has_layers: bool) -> None:
+    """Note the spans on `batch`. A step in which a token looks ahead is no decode."""
+    if not isinstance(spans, Sequence | np.ndarray) or len(spans) != batch.requests:
+        raise StepError(f"spans must have a list for each of the {batch.requests} requests")
+    ahead = np.zeros(batch.tokens, np.int32)
+    for request, own in enumerate(spans):
+        end = int(batch.seq_lens[request])
+        rows = ahead[batch.query_starts[request] : batch.query_starts[request + 1]]
+        ranges = _ranges(own, request)
+        _fill(rows, end - len(rows), ranges, request)
+        for later in range(1, batch.drafts.passes if batch.drafts else 0):
+            _check_end(end + later, ranges, request)
+    if not ahead.any():
+        return
+    if not has_layers:
+        raise StepError("the batch has spans, and no layer of the plan has spans=True")
+    batch.lookahead, batch.decode, batch.ragged_decode = ahead, False, False
 
 
 def _ranges(spans: object, request: int) -> list[tuple[int, int]]:
@@ -59,14 +63,19 @@ def _ranges(spans: object, request: int) -> list[tuple[int, int]]:
     return ranges
 
 
-def _fill(rows: IntArray, computed: int, ranges: list[tuple[int, int]], request: int) -> None:
-    length = computed + len(rows)
+def _check_end(length: int, ranges: list[tuple[int, int]], request: int) -> None:
     for start, end in ranges:
         if start < length < end:
             raise StepError(
                 f"request {request} ends this step at {length} tokens, inside its span "
                 f"({start}, {end}); a span's new tokens must all come in one step"
             )
+
+
+def _fill(rows: IntArray, computed: int, ranges: list[tuple[int, int]], request: int) -> None:
+    length = computed + len(rows)
+    _check_end(length, ranges, request)
+    for start, end in ranges:
         if computed < end <= length:
             first = max(start, computed)
             rows[first - computed : end - computed] = np.arange(end - first)[::-1]

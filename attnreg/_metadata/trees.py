@@ -5,13 +5,25 @@ from typing import TypeAlias
 
 import torch
 
+from attnreg._contract.cache import Cache, reading_layers
 from attnreg._metadata.batch import CheckedBatch
 from attnreg._metadata.buffers import MetadataBuffers
 from attnreg._metadata.faults import KIND_SHIFT, REQUEST_SHIFT, Fault, FaultLog
 from attnreg._metadata.layout import GroupLayout
+from attnreg._resolver.plan import Plan
 
 Pages: TypeAlias = Sequence[tuple[int, torch.Tensor]]
 """Each tensor of the cache as `[pages, page_size, heads, dim]`, with its group's index."""
+
+
+def paged_tensors(plan: Plan, cache: Cache) -> Pages:
+    """All that the cache keeps for a token. A latent's values are part of its keys."""
+    found: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
+    for group in plan.groups:
+        for layer in sorted({*group.layers} - {*reading_layers(cache, group)}):
+            for pages in (cache.kv[layer].keys, cache.kv[layer].values):
+                found.setdefault((group.index, pages.data_ptr()), (group.index, pages))
+    return list(found.values())
 
 
 def ancestors(parents: torch.Tensor, nodes: torch.Tensor, size: int) -> torch.Tensor:

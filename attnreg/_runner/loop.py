@@ -155,8 +155,13 @@ def run_one_by_one(
     """Where a loop has no graph of its own, each pass is a step. None of them waits for another."""
     drafts, results = step._batch.drafts, []
     assert drafts
+    # Whatever every pass reads may be an earlier result, which the first pass overwrites.
     if drafts.rejected is not None:
-        drafts.rejected = drafts.rejected.clone()  # it may be a result that a pass overwrites
+        drafts.rejected = drafts.rejected.clone()
+    inputs = {
+        name: value.clone() if torch.is_tensor(value) and name not in loop.feeds else value
+        for name, value in inputs.items()
+    }
     for index in range(loop.passes):
         batch = replace(step._batch, drafts=replace(drafts, advance=index) if index else drafts)
         result = run(replace(step, _batch=batch), inputs)

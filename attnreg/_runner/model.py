@@ -14,10 +14,10 @@ from attnreg._errors import AttnregWarning
 from attnreg._forward.tape import Rows
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._metadata.batch import HostInts
-from attnreg._runner.drafts import RejectedDrafts
 from attnreg._runner.inputs import Input, Inputs
 from attnreg._runner.outputs import Outputs, Result
 from attnreg._runner.runtime import PreparedStep, Runtime
+from attnreg._runner.state_history import SlotNotes, StateHistory
 from attnreg._specs.modes import GraphMode
 
 if TYPE_CHECKING:
@@ -58,7 +58,13 @@ class Model:
         autocast: The dtype of the autocast that was in force at the start, if any.
     """
 
-    def __init__(self, forward: Forward, inputs: Mapping[str, Input], runtime: Runtime) -> None:
+    def __init__(
+        self,
+        forward: Forward,
+        inputs: Mapping[str, Input],
+        runtime: Runtime,
+        slot_notes: SlotNotes | None,
+    ) -> None:
         self.forward, self.runtime = forward, runtime
         plan, driver = runtime.plan, runtime.driver
         self.inputs = Inputs(inputs, plan.config, driver)
@@ -71,9 +77,11 @@ class Model:
         self.autocast = self._current_autocast()
         copier, held = runtime._copy_state, runtime._checker.drafts.held
         most = 0 if held is None else plan.config.speculative_tokens
-        self._drafts = RejectedDrafts(copier, held, most) if copier.tensors else None
-        if self._drafts:
-            runtime._guards.append(self._drafts.check)
+        self.state_history = StateHistory(copier, held, most) if copier.tensors else None
+        if self.state_history:
+            runtime._guards.append(self.state_history.check)
+            if slot_notes:
+                self.state_history.resume(slot_notes)
 
     def execute(
         self, code: Forward, step: PreparedStep, inputs: Mapping[str, Any], loops: bool = False
@@ -94,15 +102,19 @@ class Model:
         else:
             self.runtime._load(step, values)
             rows = self._replay(captured, step) if captured else self._run_eagerly(code, step)
-        if self._drafts:
-            self._drafts.record(step._batch, captured.more_passes if captured else 0)
+        if self.state_history:
+            self.state_history.record(step._batch, captured.more_passes if captured else 0)
         return rows
 
     def copy_state(
         self, sources: HostInts | torch.Tensor, targets: HostInts | torch.Tensor
     ) -> None:
-        with self._drafts.copying(sources, targets) if self._drafts else contextlib.nullcontext():
+        history = self.state_history
+        with history.copying(sources, targets) if history else contextlib.nullcontext():
             self.runtime.copy_state(sources, targets)
+
+    def on_scratch(self) -> AbstractContextManager[object]:
+        return self.state_history.on_scratch() if self.state_history else contextlib.nullcontext()
 
     def _replay(self, captured: Captured, step: PreparedStep) -> Any:
         if step.mode is GraphMode.FULL:
@@ -155,7 +167,8 @@ class Model:
 
     def close(self) -> None:
         """Let go of all memory, though a traceback may still hold this object."""
-        del self.inputs, self.outputs, self.graphs, self.loop_graphs, self.compiled, self._drafts
+        del self.inputs, self.outputs, self.graphs, self.loop_graphs, self.compiled
+        del self.state_history
 
     def arguments(self, step: PreparedStep) -> dict[str, Any]:
         arguments: dict[str, Any] = self.inputs.views(step)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from attnreg._errors import ConfigError, PlanError, StepError, describe
+from attnreg._errors import AttnregError, ConfigError, PlanError, StepError, describe
 from attnreg._resolver.plan import Plan
 
 # These may differ between ranks that run the same graphs.
@@ -30,13 +30,21 @@ _DECODE, _RAGGED, _MIXED = range(3)
 
 
 @contextlib.contextmanager
-def together(groups: Sequence[dist.ProcessGroup], plan: Plan | None = None) -> Iterator[None]:
-    """The scope of one stage of a rank's start. Unless all succeed, with equal plans, all raise.
+def together(
+    groups: Sequence[dist.ProcessGroup],
+    plan: Plan | None = None,
+    *,
+    task: str = "start",
+    kind: type[AttnregError] = PlanError,
+) -> Iterator[None]:
+    """The scope of one stage of a task. Unless all ranks succeed, with equal plans, all raise.
+
+    Those that did succeed raise a `kind`.
 
     Outcomes go through the groups' stores and not their collectives, because a rank may fail
     while the others are waiting in one of the model's.
     """
-    untold = [_Outcomes(group) for group in groups]
+    untold = [_Outcomes(group, task, kind) for group in groups]
     try:
         yield
         facts = dict(_facts("", json.loads(plan.to_json()))) if plan and groups else {}
@@ -45,14 +53,24 @@ def together(groups: Sequence[dist.ProcessGroup], plan: Plan | None = None) -> I
     except Exception as error:
         causes = [outcomes.fail(error) for outcomes in untold]
         if cause := next(filter(None, causes), None):
-            raise PlanError(cause) from error
+            raise kind(cause) from error
         raise
+
+
+def on_any_rank(groups: Sequence[dist.ProcessGroup], flag: bool) -> bool:
+    """Whether any rank has the flag set. Ask between stages, where none of them can have left."""
+    for group in groups:
+        flag = any(each["flag"] for each in _Outcomes(group).exchange({"flag": flag}))
+    return flag
 
 
 class _Outcomes:
     """How one stage ended on each of a group's ranks: with facts, or with an error's text."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, task: str = "start", kind: type[AttnregError] = PlanError
+    ) -> None:
+        self._task, self._kind = task, kind
         self._store, self._rank = group.get_group_store(), dist.get_rank(group)
         stage = self._store.add(f"attnreg/stages/{self._rank}", 1)
         self._keys = [f"attnreg/{stage}/{rank}" for rank in range(dist.get_world_size(group))]
@@ -63,7 +81,7 @@ class _Outcomes:
         for key in self._keys:
             outcomes.append(json.loads(self._store.get(key)))
             if isinstance(outcomes[-1], str):
-                raise PlanError(outcomes[-1])
+                raise self._kind(outcomes[-1])
         return outcomes
 
     def fail(self, error: Exception) -> str | None:
@@ -72,10 +90,10 @@ class _Outcomes:
         with contextlib.suppress(RuntimeError):  # the store is gone, or the others are stuck
             told = (json.loads(self._store.get(k)) for k in self._keys if self._store.check([k]))
             cause = next((outcome for outcome in told if isinstance(outcome, str)), None)
-            text = cause or f"rank {dist.get_rank()} could not start: {describe(error)}"
+            text = cause or f"rank {dist.get_rank()} could not {self._task}: {describe(error)}"
             self._store.set(self._keys[self._rank], json.dumps(text))
             self._store.wait(self._keys, _FAREWELL)
-        return None if isinstance(error, ConfigError | PlanError) else cause
+        return None if isinstance(error, ConfigError | self._kind) else cause
 
 
 def _check_equal(plans: list[dict[str, Any]]) -> None:

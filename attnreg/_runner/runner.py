@@ -24,7 +24,8 @@ from attnreg._runner.model import Model
 from attnreg._runner.ranks import together
 from attnreg._runner.runtime import PreparedStep, Runtime
 from attnreg._runner.startup import start
-from attnreg._runner.verify import verify
+from attnreg._runner.state_history import SlotNotes
+from attnreg._runner.verify import verify, verifying
 
 _NO_LOOP_GRAPH = (
     "a loop ran pass by pass: one graph needs a full graph for the first pass, backends with no "
@@ -76,17 +77,21 @@ class Runner:
         compiler: PieceCompiler | None = None,
         progress: bool = True,
     ) -> None:
-        if (check_split_ops(split_ops) or compiler) and not plan.config.compile:
-            raise ConfigError("split_ops and compiler need a plan with compile=True")
-        if not isinstance(loop, Loop | None):
-            raise ConfigError(f"loop must be an attnreg.Loop, not {type(loop).__name__}")
+        self._ranks = [each for each in (process_group, data_parallel) if each]
+        with together(self._ranks):
+            if (check_split_ops(split_ops) or compiler) and not plan.config.compile:
+                raise ConfigError("split_ops and compiler need a plan with compile=True")
+            if not isinstance(loop, Loop | None):
+                raise ConfigError(f"loop must be an attnreg.Loop, not {type(loop).__name__}")
+            self._forward, self._inputs = forward, dict(inputs or {})
+            registry = registry_or_installed(registry)
         self._loop = loop
         self.plan, self.cache, self.stats = plan, cache, Stats()
         self._has_peers = data_parallel is not None
         self._model: Model | None = None
         self._captured_cache: Cache | None = None
         self._is_closed, self._lock = False, threading.RLock()
-        self._forward, self._inputs = forward, dict(inputs or {})
+        self._slot_notes: SlotNotes | None = None
         self._start = functools.partial(
             start, loop=loop, split_ops=split_ops, compiler=compiler, progress=progress
         )
@@ -94,7 +99,7 @@ class Runner:
             Runtime,
             plan,
             mixers=mixers,
-            registry=registry_or_installed(registry),
+            registry=registry,
             driver=driver,
             process_group=process_group,
             data_parallel=data_parallel,
@@ -215,10 +220,14 @@ class Runner:
             tolerance: The largest relative error in a token's row; by default, the dtype's.
 
         Raises:
-            VerificationError: Names the first graph that differs, or what has been replaced.
+            VerificationError: Names the first graph that differs, or what has been replaced, on
+                any rank.
         """
         with self._lock:
-            verify(self._open_model(), self.cache, samples or {}, tolerance)
+            with verifying(self._ranks):
+                model = self._open_model()
+            with model.on_scratch():
+                verify(model, self.cache, samples or {}, tolerance)
 
     def release(self) -> None:
         """Free the graphs, their pool, the backends and all buffers, until `recapture`.
@@ -231,6 +240,8 @@ class Runner:
         with self._lock:
             if model := self._model:
                 self._model = self._captured_cache = None
+                if model.state_history:
+                    self._slot_notes = model.state_history.notes()
                 model.close()
                 model.runtime.close()
 
@@ -245,18 +256,20 @@ class Runner:
         """
         if self._is_closed:
             raise StepError("close() has been called")
-        if cache is None and getattr(self, "cache", None) is None:
-            raise ConfigError("the runner has no cache; give it an attnreg.Cache")
         with self._lock:
-            self.release()
+            with together(self._ranks):
+                self.release()
+                if cache is None and getattr(self, "cache", None) is None:
+                    raise ConfigError("the runner has no cache; give it an attnreg.Cache")
             cache = self.cache if cache is None else cache
             runtime = self._new_runtime(cache)
             self.plan = runtime.plan
             self.stats._reset_start()
             try:
-                with together(runtime._groups):
-                    self._model = Model(self._forward, self._inputs, runtime)
-                self._start(self._model, self.stats)
+                with together(self._ranks):
+                    self._model = Model(self._forward, self._inputs, runtime, self._slot_notes)
+                with self._model.on_scratch():
+                    self._start(self._model, self.stats)
             except BaseException:
                 self.release()
                 runtime.close()
@@ -268,7 +281,7 @@ class Runner:
 
         Call it before `destroy_process_group`, which waits for ever on graphs that hold NCCL calls.
         """
-        self._is_closed = True
+        self._is_closed, self._ranks = True, []
         for name in ("_forward", "_new_runtime"):
             vars(self).pop(name, None)  # they may hold the weights
         self.release()

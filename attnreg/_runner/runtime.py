@@ -20,17 +20,18 @@ from attnreg._metadata.builder import MetadataBuilder
 from attnreg._metadata.checker import BatchChecker
 from attnreg._metadata.input_buffer import InputValues
 from attnreg._metadata.padding import PaddedShape, captured_shape, eager_shape, request_rows
+from attnreg._metadata.trees import paged_tensors
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.groups import take_ragged_decodes
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
 from attnreg._runner.cache_check import check_cache
 from attnreg._runner.cache_watch import CacheWatch
-from attnreg._runner.drafts import held_drafts, paged_tensors
 from attnreg._runner.mixers import check_mixers, fit_to_mixers
 from attnreg._runner.plan_check import runnable_plan
 from attnreg._runner.ranks import DataParallel, together
 from attnreg._runner.state_copy import StateCopier
+from attnreg._runner.state_history import held_drafts
 from attnreg._runner.tensor_watch import TensorWatch
 from attnreg._specs.modes import GraphMode
 
@@ -124,7 +125,7 @@ class Runtime:
         self.driver = driver = driver or driver_for(config.device, registry)
         cleanup.callback(driver.close)
         memories = check_cache(cache, plan, registry, driver.device)
-        self._copy_state = StateCopier(plan, cache)
+        self._copy_state = StateCopier(plan, cache, memories)
         self._dispatcher = Dispatcher(plan)
         self._takes_ragged = bool(config.speculative_tokens) and take_ragged_decodes(plan.groups)
         self._full_shapes = {
@@ -179,8 +180,6 @@ class Runtime:
         peers = self._peers
         try:
             checked = self._checker.check(batch, False, _passes)
-            if batch.spans is not None:
-                self._builder.lookahead.check(batch.spans, checked)
             if check:
                 check(checked.tokens)
             if peers:
@@ -197,11 +196,13 @@ class Runtime:
         dispatch, veto = self._dispatcher.dispatch, batch.no_full_graph
         if peers:
             route = dispatch(*peers.agree(checked.tokens, decode, ragged, veto), batch.variant)
+            # A collective may take rows by request, so an eager step pads those alike too.
+            rows = request_rows(route.tokens, False, self.plan.config)
         else:
-            route = dispatch(checked.tokens, decode, ragged, veto, batch.variant)
+            route, rows = dispatch(checked.tokens, decode, ragged, veto, batch.variant), 0
         if not decode and self.plan.decode_sizes:
             route = self._explain_miss(checked, route)
-        step = self._prepared(checked, route, decode, ragged, batch.variant)
+        step = self._prepared(checked, route, decode, ragged, batch.variant, rows)
         if batch.rejected is not None:
             self._explain_wait(step)
         return step
@@ -323,12 +324,14 @@ class Runtime:
                 or -1 for none. On the host, or as a tensor on the device, which is not waited for.
 
         Raises:
-            StepError: `nodes` is not valid, or the step is not the last, or has been accepted.
+            StepError: `nodes` is not valid, or the step is not the last, or has been accepted; or
+                an entry of the cache has been replaced.
         """
         self._check_step(step)
         checked = self._checker.drafts.nodes(nodes, step._batch)
         if self._loaded is not step or self._last_accepted == self._steps:
             raise StepError("accept must follow its step, once, and before any other step")
+        self._cache_watch.check()
         self._last_accepted = self._steps
         if step.num_requests:
             self.driver.start_step()
@@ -349,9 +352,11 @@ class Runtime:
                 with a slot outside the cache, such as -1, is padding.
 
         Raises:
-            StepError: A slot on the host is outside the cache, or is written and also used again.
+            StepError: A slot on the host is outside the cache, or is written and also used again;
+                or an entry of the cache has been replaced.
         """
         self._check_open()
+        self._cache_watch.check()
         with self.driver.on_device():
             self._copy_state(sources, targets)
 

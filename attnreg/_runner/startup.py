@@ -1,8 +1,10 @@
 """A runner's start: warm-up, compiling, and the capture of every graph."""
 
+import functools
 import itertools
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -17,7 +19,7 @@ from attnreg._graphs.capture import Capture
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._graphs.stats import Stats
 from attnreg._runner.loop import Loop, LoopCapture
-from attnreg._runner.model import Captured, Model
+from attnreg._runner.model import Captured, Forward, Model
 from attnreg._runner.outputs import Result
 from attnreg._runner.ranks import together
 from attnreg._runner.survey import Survey
@@ -35,8 +37,12 @@ def start(
     """Do all that must never happen during a step."""
     started, runtime = time.perf_counter(), model.runtime
     ranks = runtime._groups
-    with _progress_bar(progress) as bar, runtime.driver.capturing(), model.as_at_start():
+    # Entering and leaving these can fail too, so both are part of a stage that all ranks hear of.
+    with ExitStack() as scopes:
         with together(ranks):
+            bar = scopes.enter_context(_progress_bar(progress))
+            scopes.enter_context(runtime.driver.capturing())
+            scopes.enter_context(model.as_at_start())
             _warm_up_eager_steps(model)
             if loops := loop and LoopCapture(loop, model):
                 loops.warm_up()
@@ -55,9 +61,10 @@ def start(
                 except Exception as error:
                     kind = HostReadError if isinstance(error, HostReadError) else CaptureError
                     raise kind(f"cannot capture {key}: {describe(error)}") from error
-        if model.graphs or model.compiled:
-            with together(ranks):
+        with together(ranks):
+            if model.graphs or model.compiled:
                 _watch_weights(model)
+            scopes.close()
     stats.capture_seconds = time.perf_counter() - started - stats.compile_seconds
     stats.graph_pool_bytes = runtime.driver.pool_bytes()
     stats.buffer_bytes = model.inputs.nbytes + model.outputs.nbytes + (loops.nbytes if loops else 0)
@@ -69,7 +76,10 @@ def _warm_up_eager_steps(model: Model) -> None:
 
     def run(rows: Rows, variant: str | None, decode: bool, ragged: bool = False) -> bool:
         with model.dummy_step(rows, variant, decode, ragged) as arguments:
+            version = arguments["positions"]._version
             Result(model.forward(**arguments), rows)
+            if arguments["positions"]._version != version:
+                model.forward = functools.partial(_on_copied_positions, model.forward)
             return bool(model.inputs.by_request or current_context().per_request)
 
     for variant in (None, *config.variants):
@@ -83,6 +93,11 @@ def _warm_up_eager_steps(model: Model) -> None:
             uses_requests or model.runtime.plan.scratch_slots
         ) and config.query_len == 1 < config.step_tokens:
             run(Rows(2, 1), variant, False)
+
+
+def _on_copied_positions(forward: Forward, /, *, positions: torch.Tensor, **inputs: Any) -> Any:
+    """For a model that writes to its positions, which backends read too."""
+    return forward(positions=positions.clone(), **inputs)
 
 
 def _compile(

@@ -7,6 +7,7 @@ import torch
 from attnreg._contract.cache import Cache
 from attnreg._errors import StepError
 from attnreg._metadata.batch import HostInts
+from attnreg._metadata.layout import GroupMemory
 from attnreg._metadata.lengths import check_bounds, host_ints
 from attnreg._resolver.plan import Plan
 from attnreg._specs.layers import StateSpec
@@ -15,18 +16,21 @@ from attnreg._specs.layers import StateSpec
 class StateCopier:
     """Copies whole slots in every state layer, drafts included. It reads nothing back.
 
+    Args:
+        memories: Each group's. Where a state shares memory with pages, it has fewer slots.
+
     Attributes:
         tensors: All of the state.
         may_be_in_a_graph: Whether it has been given tensors, and so may run again unseen.
     """
 
-    def __init__(self, plan: Plan, cache: Cache) -> None:
+    def __init__(self, plan: Plan, cache: Cache, memories: Sequence[GroupMemory]) -> None:
         groups = [group for group in plan.groups if isinstance(group.spec, StateSpec)]
         layers = [layer for group in groups for layer in group.layers]
         self.tensors = [tensor for layer in layers for tensor in cache.state[layer]]
         self.may_be_in_a_graph = False
         self._scratch_slots = plan.scratch_slots
-        self._slots = min(map(len, self.tensors), default=0) - plan.scratch_slots
+        self._slots = min((memories[group.index].capacity for group in groups), default=0)
 
     @property
     def writes(self) -> int:

@@ -2,19 +2,21 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_leaves
 
 from attnreg._contract.cache import Cache
 from attnreg._errors import AttnregWarning, StepError, VerificationError
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._metadata.batch import Batch
-from attnreg._resolver.plan import PROBE_REQUESTS
+from attnreg._resolver.plan import PROBE_REQUESTS, Plan
 from attnreg._runner.inputs import RequestInput
 from attnreg._runner.model import Model
+from attnreg._runner.ranks import on_any_rank, together
 from attnreg._specs.layers import StateSpec
 from attnreg._specs.modes import GraphMode
 from attnreg._specs.validate import check_positive
@@ -25,19 +27,25 @@ TOLERANCE = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
 
 def verify(model: Model, cache: Cache, samples: Mapping[str, Any], tolerance: float | None) -> None:
     runtime, config = model.runtime, model.runtime.plan.config
-    runtime.synchronize()
-    try:
-        runtime._cache_watch.check_all()
-        runtime._tensors.check_all()
-    except StepError as error:
-        raise VerificationError(str(error)) from None
-    probe, keys = Probe(model, cache, samples, tolerance), runtime.keys
+    with verifying(runtime._groups):
+        runtime.synchronize()
+        try:
+            runtime._cache_watch.check_all()
+            runtime._tensors.check_all()
+        except StepError as error:
+            raise VerificationError(str(error)) from None
+        probe, keys = Probe(model, cache, samples, tolerance), runtime.keys
     if model.compiled and not keys:
         tokens = min(8, config.step_tokens)
         keys = [GraphKey(GraphMode.NONE, tokens, False, v) for v in (None, *config.variants)]
     for key in keys:
         probe.compare(key)
     model.outputs.forget()
+
+
+def verifying(groups: Sequence[ProcessGroup]) -> contextlib.AbstractContextManager[None]:
+    """The scope of a stage that fails on all ranks if it does on one."""
+    return together(groups, task="verify", kind=VerificationError)
 
 
 class Probe:
@@ -49,7 +57,8 @@ class Probe:
         declared = model.inputs.declared
         if unknown := samples.keys() - declared.keys():
             raise StepError(f"samples has {sorted(unknown)}; the inputs are {list(declared)}")
-        self._model, self._runtime, self._cache = model, model.runtime, cache
+        self._model, self._runtime = model, model.runtime
+        self._cache = _planned_part(cache, model.runtime.plan)
         self._plan, self._declared, self._samples = model.runtime.plan, declared, samples
         self._tolerance = TOLERANCE[self._plan.config.dtype] if tolerance is None else tolerance
         check_positive("tolerance", self._tolerance)
@@ -62,15 +71,26 @@ class Probe:
     @torch.inference_mode()
     def compare(self, key: GraphKey) -> None:
         batch = self._batch(key)
-        replayed, expected = (self._run(key, batch, eager) for eager in (False, True))
-        if not expected:
-            raise VerificationError("the forward function returns no tensor to compare")
-        errors = _errors(replayed, expected)
-        if not (wrong := [at for at, error in enumerate(errors) if not error <= self._tolerance]):
+        with verifying(self._runtime._groups):
+            replayed, expected = (self._run(key, batch, eager) for eager in (False, True))
+            if not expected:
+                raise VerificationError("the forward function returns no tensor to compare")
+            errors = _errors(replayed, expected)
+        wrong = [at for at, error in enumerate(errors) if not error <= self._tolerance]
+        # The model's collectives need every rank in each run.
+        if not on_any_rank(self._runtime._groups, bool(wrong)):
             return
-        # Compiled code draws other numbers than eager code does, from the same seed.
-        reruns = (_errors(self._run(key, batch, True, seed), expected) for seed in range(1, 5))
-        random = {at for rerun in reruns for at in wrong if rerun[at] > self._tolerance}
+        with verifying(self._runtime._groups):
+            # Compiled code draws other numbers than eager code does, from the same seed.
+            reruns = [_errors(self._run(key, batch, True, seed), expected) for seed in range(1, 5)]
+            if wrong:
+                random = {at for rerun in reruns for at in wrong if rerun[at] > self._tolerance}
+                self._report(key, batch, errors, wrong, random)
+
+    def _report(
+        self, key: GraphKey, batch: Batch, errors: list[float], wrong: list[int], random: set[int]
+    ) -> None:
+        """Raise for the `wrong` outputs, or warn if only those differ that are `random`."""
         if index := [at for at in wrong if at not in random]:
             raise VerificationError(
                 f"{key} differs from eager: output {index[0]} is off by {errors[index[0]]:.3g} "
@@ -80,7 +100,7 @@ class Probe:
         cause = f"outputs {wrong} depend on random numbers, and cannot be compared with eager ones"
         if len(wrong) == len(errors):
             raise VerificationError(f"{cause}; return one that does not, such as the logits")
-        warnings.warn(f"{cause}; the others were", AttnregWarning, stacklevel=5)
+        warnings.warn(f"{cause}; the others were", AttnregWarning, stacklevel=6)
 
     def _run(self, key: GraphKey, batch: Batch, eager: bool, seed: int = 0) -> list[torch.Tensor]:
         model, device = self._model, self._runtime.driver.device
@@ -160,6 +180,15 @@ class Probe:
         for scratch in (*self._scratch_pages(), *slots):
             values = torch.randn(scratch.shape, generator=generator, device=device)
             scratch.copy_(values * scratch.is_floating_point())  # counters start from zero
+
+
+def _planned_part(cache: Cache, plan: Plan) -> Cache:
+    """Other entries may be another model's, and have no scratch memory of this plan's."""
+    own = {(isinstance(g.spec, StateSpec), layer) for g in plan.groups for layer in g.layers}
+    return Cache(
+        {layer: kv for layer, kv in cache.kv.items() if (False, layer) in own},
+        {layer: state for layer, state in cache.state.items() if (True, layer) in own},
+    )
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """A drafter's passes replay as one graph, and each one's output feeds the next."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -121,3 +123,25 @@ def test_padding_rows_keep_their_padding_and_results_may_be_by_request():
     engine = Engine([FULL], wrap=wrap, runner=runner, decode_sizes=[4])
     out = engine.runner.run_loop(Batch([1], [1], [[0]]), x=torch.ones(1, WIDTH))
     assert out["lowest"].tolist() == [[-7] * 3]
+
+
+@pytest.mark.parametrize("mode", ["PIECEWISE", "FULL_DECODE_ONLY"])
+def test_an_input_that_is_not_fed_may_be_the_runners_last_result(mode):
+    def wrap(model):
+        return lambda positions, x, bias: {"x": model(positions, x + bias)}
+
+    inputs = dict.fromkeys(["x", "bias"], TokenInput(torch.float32, (WIDTH,)))
+    options = {"mode": mode, "max_seqs": 1, "max_tokens": 1}
+    runner = Engine([FULL], wrap=wrap, runner={"loop": LOOP, "inputs": inputs}, **options).runner
+    batch, x = Batch([1], [1], [[0]]), torch.ones(1, WIDTH)
+    last = runner.run(Batch([1], [0], [[0]]), x=x, bias=x)["x"]
+    kept = last.clone()
+    out = runner.run_loop(batch, x=x, bias=last)["x"].clone()
+    assert torch.equal(out, runner.run_loop(batch, x=x, bias=kept)["x"])
+
+
+def test_a_later_pass_may_not_end_inside_a_span():
+    runner, x = drafter([replace(FULL, spans=True)], LOOP, mode="NONE").runner, torch.ones(1, WIDTH)
+    runner.run_loop(Batch([1], [3], [[0, 1]], spans=[[(0, 4), (6, 9)]]), x=x)
+    with pytest.raises(StepError, match=r"ends this step at 6 tokens, inside its span \(5, 7\)"):
+        runner.run_loop(Batch([1], [3], [[0, 1]], spans=[[(5, 7)]]), x=x)

@@ -9,6 +9,7 @@ import torch
 import attnreg
 from attnreg import AttentionSpec, Cache, ConfigError, Indexer, Latent, Plan, StepError
 from tests.compatibility import contract_1
+from tests.support import toy
 from tests.support.features import Engine, exact
 from tests.support.toy import FULL, SLIDING, plan_for
 
@@ -234,3 +235,27 @@ def test_bad_spans_are_refused(layers, spans, cause):
     runtime = attnreg.Runtime(plan, Cache.allocate(plan, 2))
     with pytest.raises(StepError, match=cause):
         runtime.prepare(attnreg.Batch([6], [0], [[0, 1]], spans=spans))
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_model_that_writes_to_its_positions_does_not_move_the_backends(compile):
+    def wrap(model):
+        return lambda positions, x: model(positions.add_(2) - 2, x)
+
+    runner = {"compiler": lambda piece, inputs: piece} if compile else {}
+    options = {"speculative_tokens": 1, "tree_drafts": True, "ragged_sizes": [], **SMALL}
+    engine = toy.Engine(
+        [SLIDING], wrap=wrap, runner=runner, compile=compile, strict=True, **options
+    )
+    assert [engine.step({"a": n}).mode for n in (7, 2)] == ["PIECEWISE", "FULL"]
+
+
+def test_a_batch_to_test_a_graph_with_keeps_its_spans():
+    plan = plan_for(SPANNED, speculative_tokens=1, ragged_sizes=[], **SMALL)
+    runtime = attnreg.Runtime(plan, Cache.allocate(plan, 2))
+    mixed, *_, decode = runtime.keys
+    batch = attnreg.Batch([2], [1], [[0]], spans=[[(1, 3)]])
+    with pytest.raises(StepError, match="does not fit the FULL decode graph"):
+        runtime.prepare_capture(decode, batch)
+    runtime.load(runtime.prepare_capture(mixed, batch))
+    assert runtime._builder.buffers.lookahead[:2].tolist() == [1, 0]

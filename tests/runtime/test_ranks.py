@@ -15,8 +15,9 @@ from attnreg import AttentionSpec, Batch, GraphMode, TokenInput
 from tests.support.toy import FULL, WIDTH, Engine, dense_attention, plan_for
 
 
-def data_parallel(**options):
-    return Engine([FULL], runner={"data_parallel": dist.group.WORLD}, max_tokens=32, **options)
+def data_parallel(runner=None, **options):
+    runner = {"data_parallel": dist.group.WORLD, **(runner or {})}
+    return Engine([FULL], runner=runner, max_tokens=32, **options)
 
 
 def ranks_agree_on_mode_and_size(rank):
@@ -93,6 +94,54 @@ def a_rank_that_leaves_the_others_in_a_collective_is_named(rank):
         Engine(wrap=wrap, runner={"process_group": group})
 
 
+def a_rank_with_bad_arguments_stops_the_others(rank):
+    with pytest.raises(attnreg.AttnregError, match=r"loop must be an attnreg\.Loop"):
+        data_parallel(runner={"loop": 3 if rank == 1 else None})
+
+
+def a_rank_that_cannot_recapture_stops_the_others(rank):
+    engine = data_parallel(mode="NONE")
+    if rank == 1:
+        del engine.runner.cache
+    with pytest.raises(attnreg.AttnregError, match="has no cache"):
+        engine.runner.recapture()
+    engine.runner.recapture(engine.cache)
+    table = torch.tensor([[999 if rank == 1 else 0]])
+    engine.runner.run(Batch([1], [0], table), x=torch.ones(1, WIDTH))
+    with pytest.raises(attnreg.AttnregError, match="page id out of range"):
+        engine.runner.recapture()
+    engine.runner.recapture()
+    engine.step({"a": 2})
+
+
+def a_rank_that_fails_verify_stops_the_others(rank):
+    factor = [1]
+
+    def wrap(model):
+        def forward(**inputs):
+            dist.all_reduce(out := model(**inputs))
+            return out * factor[0]
+
+        return forward
+
+    engine = data_parallel(wrap=wrap, mode="FULL_DECODE_ONLY", decode_sizes=[2])
+    factor[0] += rank == 1
+    with pytest.raises(attnreg.VerificationError, match="differs from eager"):
+        engine.runner.verify()
+    factor[0], entry = 1, engine.cache.kv[0]
+    engine.cache.kv[0] = replace(entry, keys=entry.keys.clone()) if rank == 1 else entry
+    with pytest.raises(attnreg.VerificationError, match="has other tensors"):
+        engine.runner.verify()
+    engine.cache.kv[0] = entry
+    engine.runner.verify()
+
+
+def ranks_agree_on_the_rows_for_requests_without_graphs(rank):
+    engine = data_parallel(mode="NONE")
+    step = engine.step(dict.fromkeys("abc", 1) if rank == 1 else {"a": 2})
+    assert (step.padded_tokens, step.padded_requests) == (3, 3)
+
+
 def differing_plans_are_named(rank):
     with pytest.raises(attnreg.PlanError, match="page_size is 4 on rank 0 and 8 on rank 1"):
         Engine(page_size=8 if rank == 1 else 4, runner={"process_group": dist.group.WORLD})
@@ -148,6 +197,10 @@ SCENARIOS = (
     a_rank_that_cannot_start_stops_the_others,
     a_rank_that_cannot_capture_stops_the_others,
     a_rank_that_leaves_the_others_in_a_collective_is_named,
+    a_rank_with_bad_arguments_stops_the_others,
+    a_rank_that_cannot_recapture_stops_the_others,
+    a_rank_that_fails_verify_stops_the_others,
+    ranks_agree_on_the_rows_for_requests_without_graphs,
     differing_plans_are_named,
     ranks_on_different_gpus_have_equal_plans,
     a_tensor_parallel_model_equals_the_whole,

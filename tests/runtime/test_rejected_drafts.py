@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from attnreg import Batch, Cache, StepError
+from attnreg import Batch, Cache, Loop, StepError
 from tests.support import recurrent
+from tests.support.speculation import drafter
 from tests.support.toy import FULL, STATE, WIDTH, Engine, plan_for
 
 
@@ -97,3 +98,48 @@ def test_after_a_copy_by_tensors_the_device_checks():
     with pytest.raises(StepError, match="more tokens than its state can take back"):
         run(6, 1, 1)
     run(7, 1, 1)
+
+
+@pytest.mark.parametrize("mode", ["NONE", "FULL_DECODE_ONLY"])
+def test_a_drafters_loop_is_never_taken_for_a_repeated_step(mode):
+    engine = drafter([STATE], Loop(2, ["x"]), mode=mode, max_seqs=1)
+
+    def loop(computed):
+        engine.runner.run_loop(Batch([1], [computed], state_slots=[0]), x=torch.ones(1, WIDTH))
+
+    feed(engine, (0, 4), (4, 1))
+    with pytest.raises(StepError, match="taken in 5 tokens"):
+        loop(4)
+    loop(5)
+    for take_back_one in (lambda: loop(6), lambda: feed(engine, (6, 1))):
+        with pytest.raises(StepError, match="taken in 7 tokens"):
+            take_back_one()
+    feed(engine, (7, 1), (7, 1))
+
+
+@pytest.mark.parametrize("call", ["verify", "recapture"])
+def test_work_on_scratch_slots_does_not_make_the_runner_forget(call):
+    engine = Engine([STATE], mode="FULL_DECODE_ONLY", max_seqs=1)
+    feed(engine, (0, 4))
+    getattr(engine.runner, call)()
+    with pytest.raises(StepError, match="taken in 4 tokens"):
+        feed(engine, (2, 1))
+
+
+@pytest.mark.parametrize("change", ["written", "new"])
+def test_a_state_that_changed_while_the_runner_was_released_is_trusted(change):
+    engine = Engine([STATE], mode="NONE")
+    feed(engine, (0, 4))
+    engine.runner.release()
+    if change == "written":
+        engine.cache.state[0][0].zero_()
+    engine.runner.recapture(Cache.allocate(engine.plan, 1) if change == "new" else None)
+    feed(engine, (2, 1))
+    assert engine.runner.stats.steps["NONE"] == 2
+
+
+def test_a_state_that_was_replaced_is_not_copied():
+    engine = Engine([STATE], mode="NONE")
+    engine.cache.state[0] = tuple(tensor.clone() for tensor in engine.cache.state[0])
+    with pytest.raises(StepError, match=r"cache.state\[0\] has other tensors"):
+        engine.runner.copy_state([0], [1])

@@ -74,3 +74,17 @@ def test_a_state_slot_may_not_be_a_pooled_groups_scratch_page():
     slot = PAGES - engine.plan.scratch_pages
     with pytest.raises(StepError, match="state_slots"):
         engine.runner.prepare(Batch([1], [0], [[0]], [slot]))
+    with pytest.raises(StepError, match=r"targets\[0\] is .* outside"):
+        engine.runner.copy_state([0], [slot])
+    (state,) = engine.cache.state[1]
+    state[slot] = 1
+    engine.runner.copy_state(torch.tensor([slot]), torch.tensor([0]))  # so it is padding
+    assert not state[0].any()
+
+
+def test_verify_leaves_the_entries_of_another_model_alone():
+    a, b, *others = memory(4)
+    state = torch.ones(4, WIDTH)
+    engine = start([FULL], {0: (a, b), 1: [each.fill_(1) for each in others]}, {1: [state]})
+    engine.runner.verify()
+    assert all(each.all() for each in (*others, state))

@@ -1,31 +1,23 @@
-"""What taking back rejected drafts asks of the cache, and refusing a step that asks too much."""
+"""Following each state slot's length, to refuse a step that takes back more than it can."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from attnreg._contract.cache import Cache, reading_layers
+from attnreg._contract.cache import Cache
 from attnreg._errors import StepError
 from attnreg._metadata.batch import CheckedBatch, Drafts, IntArray
 from attnreg._metadata.lengths import host_ints
-from attnreg._metadata.trees import Pages
 from attnreg._resolver.plan import Plan
 from attnreg._runner.state_copy import StateCopier
+from attnreg._runner.tensor_watch import memory_of
 from attnreg._specs.layers import StateSpec
 
 _UNCOUNTED = ". A write is seen only if the state was allocated outside torch.inference_mode"
-
-
-def paged_tensors(plan: Plan, cache: Cache) -> Pages:
-    """All that the cache keeps for a token. A latent's values are part of its keys."""
-    found: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
-    for group in plan.groups:
-        for layer in sorted({*group.layers} - {*reading_layers(cache, group)}):
-            for pages in (cache.kv[layer].keys, cache.kv[layer].values):
-                found.setdefault((group.index, pages.data_ptr()), (group.index, pages))
-    return list(found.values())
 
 
 def held_drafts(plan: Plan, cache: Cache) -> torch.Tensor | None:
@@ -35,7 +27,17 @@ def held_drafts(plan: Plan, cache: Cache) -> torch.Tensor | None:
     return cache.state[min(specs)][-1] if all_hold else None
 
 
-class RejectedDrafts:
+class SlotNotes(NamedTuple):
+    """What a `StateHistory` knows, in a form that keeps no cache alive."""
+
+    storage: weakref.ref[torch.UntypedStorage]
+    memory: object
+    writes: int
+    slots: IntArray
+    may_be_in_a_graph: bool
+
+
+class StateHistory:
     """A state gives back only the drafts that it holds, and a mixer's holds none.
 
     The host follows each slot's lengths, so that it can refuse a step before anything changes.
@@ -56,6 +58,18 @@ class RejectedDrafts:
         self._is_lost = self._slots[4]
         self._has_lost_any = False
 
+    def notes(self) -> SlotNotes:
+        storage, memory = weakref.ref(self._state.untyped_storage()), memory_of(self._state)
+        return SlotNotes(storage, memory, self._writes, self._slots, self._copier.may_be_in_a_graph)
+
+    def resume(self, notes: SlotNotes) -> None:
+        """Go on from before a recapture, if the state is the same."""
+        state = self._state
+        if notes.storage() is state.untyped_storage() and notes.memory == memory_of(state):
+            self._writes, self._slots[:] = notes.writes, notes.slots
+            self._copier.may_be_in_a_graph = notes.may_be_in_a_graph
+            self._has_lost_any = bool(self._is_lost.any())
+
     def check(self, batch: CheckedBatch) -> None:
         self._forget_if_written()
         slots, drafts = batch.state_slots, batch.drafts
@@ -69,7 +83,7 @@ class RejectedDrafts:
             return
         (computed, ends), greatest = _span(batch), self._greatest[slots]
         is_inside = (self._run_starts[slots] < computed) & (computed + self._most < greatest)
-        if is_inside.any():  # but a loop that times a step may repeat it
+        if is_inside.any() and not (drafts and drafts.passes):  # one who times a step may repeat it
             is_inside &= (computed != self._last_starts[slots]) | (ends != self._last_ends[slots])
         if is_inside.any():
             request = is_inside.argmax()
@@ -104,7 +118,9 @@ class RejectedDrafts:
         starts[is_apart], greatest[is_apart] = computed[is_apart], 0
         ends = ends + more_passes
         self._run_starts[slots], self._greatest[slots] = starts, np.maximum(greatest, ends)
-        self._last_starts[slots], self._last_ends[slots] = computed + more_passes, ends
+        # To repeat a pass of a drafter's loop is to take back its token.
+        self._last_starts[slots] = -1 if batch.drafts and batch.drafts.passes else computed
+        self._last_ends[slots] = ends
         if self._has_lost_any:
             self._is_lost[slots[computed == 0]] = False
 
@@ -117,6 +133,16 @@ class RejectedDrafts:
         if not self._copier.may_be_in_a_graph:
             read, written = host_ints("sources", sources), host_ints("targets", targets)
             self._slots[:, written] = self._slots[:, read]
+
+    @contextlib.contextmanager
+    def on_scratch(self) -> Iterator[None]:
+        """The scope of a start or of `verify`, whose writes change no request's slot."""
+        self._forget_if_written()
+        known = self._slots.copy()
+        try:
+            yield
+        finally:
+            self._writes, self._slots[:] = self._copier.writes, known
 
     def _forget_if_written(self) -> None:
         if self._copier.writes != self._writes:
