@@ -155,7 +155,7 @@ def _divide(batch, R: tl.constexpr, T: tl.constexpr):
     # Where slightly fewer programs divide the requests evenly, equal lengths need fewest cuts.
     most, requests = T.target - prefix_programs, tl.maximum(requests, 1)
     even = tl.cdiv(requests, tl.cdiv(requests, most)) * tl.maximum(most // requests, 1)
-    programs = tl.where(even * 100 >= most * T.evenness, even, most)
+    programs = tl.where(even * 10 >= most * 9, even, most)
     load = tl.maximum(tl.cdiv(own_work, programs), T.least_span)
     return shared_work, allowed, prefix_items, prefix_programs, load
 

@@ -56,7 +56,6 @@ class Tiling:
     longest: int = _ANY_LENGTH
     request_tiles: int = 0
     start_cost: int = 0
-    evenness: int = 90
     tree: int = 0
     prefix: "Tiling | None" = None
     sharers: int = 0
