@@ -1,6 +1,6 @@
 """A drafter's loop: dependent passes of one token a request, replayed as one graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -127,6 +127,7 @@ class LoopCapture:
             if (kind := (place, shape, leaf.dtype)) not in self._results:
                 with torch.inference_mode(False):
                     self._results[kind] = leaf.new_empty(shape)
+                self._model.loop_results.add(self._results[kind].data_ptr())
             leaves[place] = rows = self._results[kind][:requests]
             rows[:, index] = leaf[:requests]  # with one token each, requests' rows are tokens'
         return tree_unflatten(leaves, structure)
@@ -144,6 +145,14 @@ class LoopCapture:
     def _is_real(self, requests: int) -> torch.Tensor:
         counts = self._model.runtime._builder.buffers.counts
         return torch.arange(requests, device=counts.device) < counts[:1]
+
+
+def protect_rejected(step: PreparedStep, results: Container[int]) -> None:
+    """Each pass reads `rejected` again, so it must not lie among the results that they write."""
+    drafts = step._batch.drafts
+    rejected = drafts.rejected if drafts else None
+    if drafts and rejected is not None and rejected.untyped_storage().data_ptr() in results:
+        drafts.rejected = rejected.clone()
 
 
 def run_one_by_one(

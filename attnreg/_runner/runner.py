@@ -19,7 +19,7 @@ from attnreg._metadata.batch import Batch, HostInts
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
 from attnreg._runner.inputs import RequestInput, TokenInput
-from attnreg._runner.loop import Loop, run_one_by_one
+from attnreg._runner.loop import Loop, protect_rejected, run_one_by_one
 from attnreg._runner.model import Model
 from attnreg._runner.ranks import together
 from attnreg._runner.runtime import PreparedStep, Runtime
@@ -108,7 +108,7 @@ class Runner:
 
     def prepare(self, batch: Batch) -> PreparedStep:
         """Do a step's host work ahead of `run`, for instance while the last step is running."""
-        return self._open_model().runtime.prepare(batch)
+        return self._open_model(batch).runtime.prepare(batch)
 
     def run(self, step: Batch | PreparedStep, /, **inputs: Any) -> Any:
         """Queue one step on the current stream.
@@ -144,7 +144,7 @@ class Runner:
             StepError: As `run` does.
         """
         with self._lock:
-            model, loop, stats = self._open_model(), self._loop, self.stats
+            model, loop, stats = self._open_model(batch), self._loop, self.stats
             if loop is None:
                 raise StepError("run_loop needs a runner that was given loop=attnreg.Loop(...)")
             check = (
@@ -155,6 +155,7 @@ class Runner:
                 result = run_one_by_one(loop, step, inputs, self._run)
                 stats.reasons[_NO_LOOP_GRAPH] += 1
                 return result
+            protect_rejected(step, model.loop_results)
             result = self._run(step, inputs, loops=True)
             stats.tokens += (loop.passes - 1) * step.num_tokens
             stats.padding_tokens += (loop.passes - 1) * (step.padded_tokens - step.num_tokens)
@@ -163,7 +164,7 @@ class Runner:
     def _run(
         self, step: Batch | PreparedStep, inputs: Mapping[str, Any], loops: bool = False
     ) -> Any:
-        model, stats = self._open_model(), self.stats
+        model, stats = self._open_model(step), self.stats
         if not isinstance(step, PreparedStep):
             # Other ranks must hear of a bad input before they start the step.
             check = (
@@ -292,11 +293,13 @@ class Runner:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _open_model(self) -> Model:
+    def _open_model(self, step: Batch | PreparedStep | None = None) -> Model:
         if self._model is None:
             cause = "close() has been called" if self._is_closed else "release() has been called"
             raise StepError(cause + "; call recapture() first" * (not self._is_closed))
         if getattr(self, "cache", None) is not self._captured_cache:
+            if isinstance(step, Batch) and (peers := self._model.runtime._peers):
+                peers.refuse()
             raise StepError("runner.cache has been replaced; call recapture() to use the new one")
         return self._model
 

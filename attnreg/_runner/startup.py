@@ -36,7 +36,7 @@ def start(
 ) -> None:
     """Do all that must never happen during a step."""
     started, runtime = time.perf_counter(), model.runtime
-    ranks = runtime._groups
+    ranks = runtime._ranks
     # Entering and leaving these can fail too, so both are part of a stage that all ranks hear of.
     with ExitStack() as scopes:
         with together(ranks):

@@ -27,7 +27,7 @@ TOLERANCE = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
 
 def verify(model: Model, cache: Cache, samples: Mapping[str, Any], tolerance: float | None) -> None:
     runtime, config = model.runtime, model.runtime.plan.config
-    with verifying(runtime._groups):
+    with verifying(runtime._ranks):
         runtime.synchronize()
         try:
             runtime._cache_watch.check_all()
@@ -71,16 +71,16 @@ class Probe:
     @torch.inference_mode()
     def compare(self, key: GraphKey) -> None:
         batch = self._batch(key)
-        with verifying(self._runtime._groups):
+        with verifying(self._runtime._ranks):
             replayed, expected = (self._run(key, batch, eager) for eager in (False, True))
             if not expected:
                 raise VerificationError("the forward function returns no tensor to compare")
             errors = _errors(replayed, expected)
         wrong = [at for at, error in enumerate(errors) if not error <= self._tolerance]
         # The model's collectives need every rank in each run.
-        if not on_any_rank(self._runtime._groups, bool(wrong)):
+        if not on_any_rank(self._runtime._ranks, bool(wrong)):
             return
-        with verifying(self._runtime._groups):
+        with verifying(self._runtime._ranks):
             # Compiled code draws other numbers than eager code does, from the same seed.
             reruns = [_errors(self._run(key, batch, True, seed), expected) for seed in range(1, 5)]
             if wrong:

@@ -140,6 +140,18 @@ def test_an_input_that_is_not_fed_may_be_the_runners_last_result(mode):
     assert torch.equal(out, runner.run_loop(batch, x=x, bias=kept)["x"])
 
 
+def test_rejected_may_be_the_last_loops_result():
+    def wrap(model):
+        return lambda positions, x: {"x": model(positions, x), "at": positions}
+
+    options = {"mode": "FULL_DECODE_ONLY", "max_seqs": 1}
+    runner = Engine([FULL], wrap=wrap, runner={"loop": LOOP}, **options).runner
+    table, x = [[0, 1, 2]], torch.ones(1, WIDTH)
+    one = runner.run_loop(Batch([1], [1], table), x=x)["at"][:, 0]
+    out = runner.run_loop(Batch([1], [4], table, rejected=one), x=x)
+    assert out["at"].tolist() == [[3, 4, 5]]
+
+
 def test_a_later_pass_may_not_end_inside_a_span():
     runner, x = drafter([replace(FULL, spans=True)], LOOP, mode="NONE").runner, torch.ones(1, WIDTH)
     runner.run_loop(Batch([1], [3], [[0, 1]], spans=[[(0, 4), (6, 9)]]), x=x)

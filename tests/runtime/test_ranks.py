@@ -56,6 +56,10 @@ def a_bad_batch_stops_every_rank_and_hangs_none(rank):
         engine.runner.prepare(Batch([1], [0], [[-1 if rank == 1 else 0]]))
     with pytest.raises(attnreg.StepError, match="x must be" if rank == 1 else "rank 1 refused"):
         engine.runner.run(Batch([3], [0], [[0]]), x=torch.ones(2 if rank == 1 else 3, WIDTH))
+    engine.runner.cache = replace(engine.cache) if rank == 1 else engine.cache
+    with pytest.raises(attnreg.StepError, match="replaced" if rank == 1 else "rank 1 refused"):
+        engine.runner.prepare(Batch([1], [0], [[0]]))
+    engine.runner.cache = engine.cache
     engine.step({"a": 3})
 
 
