@@ -106,3 +106,10 @@ def test_a_prefix_ends_at_the_first_page_that_differs_and_before_any_that_is_wri
     same, holed = [*range(100)], [*range(30), 999, *range(31, 100)]
     assert prefixes([same, holed, same], 9000) == [(2, 100 * PAGE)]
     assert prefixes([same, same], 90 * PAGE - 1) == [(2, 89 * PAGE)]
+
+
+@pytest.mark.parametrize("contexts", [[2600, *[500] * 3], [1500] * 4, [500] * 8])
+def test_requests_that_nearly_fill_whole_shares_have_programs_to_themselves(contexts):
+    work, items = decode_list(contexts)
+    assert np.diff(work.shares).max() == 1
+    assert max(high - low for *_, low, high, _ in items) <= 1.2 * sum(contexts) / 8 + 128

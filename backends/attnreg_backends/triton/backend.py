@@ -80,8 +80,10 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
         operands = Operands(
             call.query, call.cache, call.out, call.sinks, extras.lse, new=new, slopes=extras.slopes
         )
+        follows_write = extras.writes and not new and step.shape.tokens > 0
         for each in metadata:
-            each.run(step, operands, always_merge=_is_warm_up(step))
+            own = operands._replace(follows_write=follows_write and each is metadata[0])
+            each.run(step, own, always_merge=_is_warm_up(step))
 
     def _attention(self, tiling: Tiling) -> Attention:
         config, device = self.context.config, self.context.driver.device

@@ -1,8 +1,9 @@
 """A decode's work list: each program of one wave gets an equal share of the step's keys.
 
 The requests' keys are laid end to end and cut at equal distances, so a program may finish one
-request and start the next. A cut near a request's end moves there, which saves a merge. Prefixes
-that requests share get programs of their own, in proportion to their work.
+request and start the next. A cut near a request's end moves there, which saves a merge. Where
+slightly larger shares allow it, the requests are aligned: each starts at a cut, and no program has
+two. Prefixes that requests share get programs of their own, in proportion to their work.
 """
 
 import torch
@@ -16,6 +17,7 @@ from attnreg_backends.triton.schedule import FIELDS, WorkList, first_visible, st
 from attnreg_backends.triton.tiling import GROUP_FIELDS, Tiling
 
 _BLOCK = tl.constexpr(256)
+_TRIED_LOADS = tl.constexpr(8)
 
 
 class DecodeList(WorkList):
@@ -83,7 +85,8 @@ def _balance(
     """
     await_inputs(OVERLAP)
     own, batch = tl.program_id(0), (lengths, (found, may_share != 0), requests)
-    prefix_work, allowed, prefix_items, prefix_programs, load = _divide(batch, R, T)
+    prefix_work, allowed, prefix_items, prefix_programs = _divide(batch, R, T)
+    load, is_aligned = _load(batch, T.target - prefix_programs, R, T)
     _, _, own_cost, own_leader, own_prefix, own_led = _measure(batch, own, R, T)
 
     # Items go in the order of the requests. Split tiles and their slots go group by group.
@@ -92,13 +95,14 @@ def _balance(
     share_start, tiles, most_parts = 0, 0, 0
     for start in range(0, requests, _BLOCK):
         other = start + tl.arange(0, _BLOCK)
-        _low, _high, cost, leader, prefix, led = _measure(batch, other, R, T)
-        first, parts = _programs_of(place + tl.cumsum(cost, 0) - cost, cost, load, T)
+        _low, high, cost, leader, prefix, led = _measure(batch, other, R, T)
+        room = tl.where(is_aligned, _aligned_room(cost, high, load, T), cost)
+        first, parts = _programs_of(place + tl.cumsum(room, 0) - room, room, load, T)
         shared = _prefix_parts(prefix, prefix_work, allowed, T)
         slots = tl.where(parts + shared > 1, parts + shared, 0)
         is_earlier = tl.where(leader == own_leader, other < own, leader < own_leader)
-        place += tl.sum(cost)
-        own_place += tl.sum(tl.where(other < own, cost, 0))
+        place += tl.sum(room)
+        own_place += tl.sum(tl.where(other < own, room, 0))
         first_item += tl.sum(tl.where(other < own, parts, 0))
         first_prefix_item += tl.sum(tl.where(other < own, led * shared, 0))
         first_tile += tl.sum(tl.where(is_earlier, tl.minimum(slots, 1), 0))
@@ -114,7 +118,7 @@ def _balance(
     own_shared = _prefix_parts(own_prefix, prefix_work, allowed, T)
     if own_cost > 0:
         places = (items, prefix_items + first_item, table, first_tile, first_slot)
-        _list_request(batch, own, own_place, load, own_shared, places, R, T)
+        _list_request(batch, own, (own_place, load, is_aligned), own_shared, places, R, T)
     if T.prefix is not None:
         members = group_of(batch[1], own, own < requests)[1]
         blocks = tl.cdiv(own_prefix, T.prefix.keys)
@@ -131,17 +135,14 @@ def _balance(
 
 @triton.jit
 def _divide(batch, R: tl.constexpr, T: tl.constexpr):
-    """The prefixes' work, the programs that they may have, their items and their programs.
-
-    Then the load of each of the other programs.
-    """
+    """The prefixes' work, the programs that they may have, their items and their programs."""
     work, prefix_work = tl.zeros((_BLOCK,), tl.int64), tl.zeros((_BLOCK,), tl.int64)
-    requests = 0
     for start in range(0, batch[2], _BLOCK):
-        _low, high, cost, _leader, prefix, led = _measure(batch, start + tl.arange(0, _BLOCK), R, T)
+        _low, _high, cost, _leader, prefix, led = _measure(
+            batch, start + tl.arange(0, _BLOCK), R, T
+        )
         work += cost
         prefix_work += led.to(tl.int64) * (prefix + T.start_cost)
-        requests += tl.sum((high > 0).to(tl.int32))
     own_work, shared_work = tl.maximum(tl.sum(work), 1), tl.sum(prefix_work)
     allowed = tl.cdiv(shared_work * T.target, own_work + shared_work)
     allowed = tl.minimum(allowed, T.target - 1).to(tl.int32)
@@ -150,14 +151,39 @@ def _divide(batch, R: tl.constexpr, T: tl.constexpr):
     for start in range(0, tl.where(allowed > 0, batch[2], 0), _BLOCK):
         measured = _measure(batch, start + tl.arange(0, _BLOCK), R, T)
         prefix_items += tl.sum(measured[5] * _prefix_parts(measured[4], shared_work, allowed, T))
-    prefix_programs = tl.minimum(prefix_items, allowed)
+    return shared_work, allowed, prefix_items, tl.minimum(prefix_items, allowed)
 
-    # Where slightly fewer programs divide the requests evenly, equal lengths need fewest cuts.
-    most, requests = T.target - prefix_programs, tl.maximum(requests, 1)
-    even = tl.cdiv(requests, tl.cdiv(requests, most)) * tl.maximum(most // requests, 1)
-    programs = tl.where(even * 10 >= most * 9, even, most)
-    load = tl.maximum(tl.cdiv(own_work, programs), T.least_span)
-    return shared_work, allowed, prefix_items, prefix_programs, load
+
+@triton.jit
+def _load(batch, programs, R: tl.constexpr, T: tl.constexpr):
+    """The distance between cuts for so many programs, and whether the requests are aligned."""
+    work, requests = tl.full((), 0, tl.int64), 0
+    for start in range(0, batch[2], _BLOCK):
+        measured = _measure(batch, start + tl.arange(0, _BLOCK), R, T)
+        work += tl.sum(measured[2])
+        requests += tl.sum((measured[1] > 0).to(tl.int32))
+    # Where slightly fewer programs divide the requests evenly, equal lengths need no cuts.
+    even = tl.cdiv(requests, tl.maximum(tl.cdiv(requests, programs), 1))
+    used = tl.where((requests > programs) & (even * 10 >= programs * 9), even, programs)
+    load = tl.maximum(tl.cdiv(work, used), T.least_span)
+
+    # Aligning spares most programs a second start, and most requests a merge.
+    spared = load // 8 + 2 * T.start_cost
+    loads = load + spared * tl.arange(0, _TRIED_LOADS) // (_TRIED_LOADS - 1)
+    rooms = 0 * loads
+    for start in range(0, tl.where(requests <= programs, batch[2], 0), _BLOCK):
+        measured = _measure(batch, start + tl.arange(0, _BLOCK)[None, :], R, T)
+        rooms += tl.sum(_aligned_room(measured[2], measured[1], loads[:, None], T), 1)
+    fits = (rooms <= loads * programs) & (requests <= programs)
+    least = tl.min(tl.where(fits, loads, load + spared + 1))
+    is_aligned = least <= load + spared
+    return tl.where(is_aligned, least, load), is_aligned
+
+
+@triton.jit
+def _aligned_room(cost, length, load, T: tl.constexpr):
+    """A request's cost in whole loads. Padding, which has no length, may share a program."""
+    return tl.where(length > 0, tl.maximum(tl.cdiv(cost - T.slack, load), 1) * load, cost)
 
 
 @triton.jit
@@ -183,12 +209,12 @@ def _measure(batch, request, R: tl.constexpr, T: tl.constexpr):
 
 
 @triton.jit
-def _programs_of(place, cost, load, T: tl.constexpr):
+def _programs_of(place, room, load, T: tl.constexpr):
     """The first program that a request at `place` falls to, and how many it falls to."""
-    slack = tl.minimum(tl.maximum(load // 32, T.slack), cost // 2)
+    slack = tl.minimum(tl.maximum(load // 32, T.slack), room // 2)
     first = (place + slack) // load
-    parts = tl.maximum((place + cost - 1 - slack) // load - first + 1, 1)
-    return first.to(tl.int32), tl.where(cost > 0, parts, 0).to(tl.int32)
+    parts = tl.maximum((place + room - 1 - slack) // load - first + 1, 1)
+    return first.to(tl.int32), tl.where(room > 0, parts, 0).to(tl.int32)
 
 
 @triton.jit
@@ -199,20 +225,23 @@ def _prefix_parts(prefix, prefix_work, programs, T: tl.constexpr):
 
 
 @triton.jit
-def _list_request(batch, request, place, load, shared, places, R: tl.constexpr, T: tl.constexpr):
+def _list_request(batch, request, cuts, shared, places, R: tl.constexpr, T: tl.constexpr):
+    place, load, is_aligned = cuts
     items, first_item, table, first_tile, first_slot = places
     low, seq_len, cost, _leader, _prefix, _led = _measure(batch, request, R, T)
     first_token = tl.load(batch[0][0] + request)
     query_len = tl.load(batch[0][0] + request + 1) - first_token
     table_row = tl.where(seq_len > 0, request, 0)  # padding may have none, and reads no key
-    first, parts = _programs_of(place, cost, load, T)
+    room = tl.where(is_aligned, _aligned_room(cost, seq_len, load, T), cost)
+    first, parts = _programs_of(place, room, load, T)
     slots = parts + shared
     for start in range(0, parts * T.request_tiles, _BLOCK):
         index = start + tl.arange(0, _BLOCK)
         part, tile = index // T.request_tiles, index % T.request_tiles
         cut = (first + part) * load - place
-        begin = tl.where(part == 0, low, _key_at(cut, low, seq_len, T))
-        end = tl.where(part == parts - 1, seq_len, _key_at(cut + load, low, seq_len, T))
+        begin, end = cut * cost // room, (cut + load) * cost // room
+        begin = tl.where(part == 0, low, _key_at(begin, low, seq_len, T))
+        end = tl.where(part == parts - 1, seq_len, _key_at(end, low, seq_len, T))
         end = tl.where(tile * T.rows < query_len * R.group, end, begin)
         tile_slot = first_slot * T.request_tiles + tile * slots
         slot = tl.where(slots > 1, tile_slot + shared + part, -1)

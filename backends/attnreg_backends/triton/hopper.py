@@ -30,7 +30,10 @@ _TO_BFLOAT16 = gl.constexpr("""{ .reg .b32 moved, bias;
 _async_load = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)
 
 
-@gluon.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["page_table"])
+@gluon.jit(
+    do_not_specialize=["table_stride", "follows_write"],
+    do_not_specialize_on_alignment=["page_table"],
+)
 def attend_hopper(
     table,
     items,
@@ -41,6 +44,7 @@ def attend_hopper(
     rests,
     outputs,
     scale,
+    follows_write,
     L: gl.constexpr,
     T: gl.constexpr,
     OVERLAP: gl.constexpr,
@@ -61,7 +65,10 @@ def attend_hopper(
     q_ring, k_ring = _ring(T.query_stages, _THREADS), _ring(T.stages, writers)
     rings = (_ring(2, 1), q_ring, k_ring, _ring(T.stages, writers))
 
-    gdc_wait()
+    # The KV write lets this kernel start only when all before it is done, and changes only the
+    # cache. So the work list, the page table and the queries can be read while it runs.
+    if follows_write == 0:
+        gdc_wait()
     keys, values = cache[0], cache[1]
     sources = (queries, keys, keys + L.dim if rests is None else rests, values)
     scales = (scale, cache[2], cache[3])
@@ -172,6 +179,7 @@ def _copy(
                 _copy_rows(q_rest.index(2 * q_stage + half), query + L.dim, is_row, L.rest, layout)
         _mark_full(q_ring, q_stage, False)
 
+        gdc_wait()
         for start in range(low, gl.maximum(high, low + 1), T.keys):
             at = (start + in_block).to(gl.uint32)
             offset, exists = at % L.page_size, at < high
@@ -196,6 +204,7 @@ def _copy(
             block += 1
         done, item = done + 1, read_row(items + gl.minimum(index, count - 1) // L.kv_heads * FIELDS)
     # Let in earlier, the next kernel's programs would crowd onto the few idle multiprocessors.
+    gdc_wait()
     gdc_launch_dependents()
     _announce(drawn, drawn_ring, done, index)
     async_copy.commit_group()

@@ -163,7 +163,8 @@ def _choose(scores, places, width, first, known, out, S: tl.constexpr, OVERLAP: 
     best = tl.full((S.lanes,), 0, tl.uint32)
     for start in tl.range(0, length, S.lanes, num_stages=3):
         best = tl.maximum(best, _block(scores, start, length, S))
-    floor = _threshold(best, scores, 0, S.top_k // 8, S)
+    top = tl.max(best)
+    floor = _threshold(best, scores, 0, tl.min(best), top, S.top_k // 8, S)
 
     # The candidates overwrite the row from its start, which has been read by then.
     count = 0
@@ -177,8 +178,8 @@ def _choose(scores, places, width, first, known, out, S: tl.constexpr, OVERLAP: 
     tl.debug_barrier()
 
     block = _block(scores, 0, count, S)
-    threshold = _threshold(block, scores, count, 0, S)
-    ties_wanted = S.top_k - _count_from(threshold + 1, block, scores, count, S)
+    threshold = _threshold(block, scores, count, floor, top, 0, S)
+    ties_wanted = S.top_k - _count_above(threshold, threshold, block, scores, count, S)[0]
     above, ties = 0, 0
     for start in range(0, count, S.lanes):
         block = _block(scores, start, count, S)
@@ -194,25 +195,35 @@ def _choose(scores, places, width, first, known, out, S: tl.constexpr, OVERLAP: 
 
 
 @triton.jit
-def _threshold(block, scores, count, SLACK: tl.constexpr, S: tl.constexpr):
-    """A value that `top_k` scores reach. It is the largest, unless at most `SLACK` more do."""
-    threshold, bit = tl.full((), 0, tl.uint32), tl.full((), _SIGN, tl.uint32)
+def _threshold(block, scores, count, low, high, SLACK: tl.constexpr, S: tl.constexpr):
+    """A value that `top_k` scores reach. It is the largest, unless at most `SLACK` more do.
+
+    They reach `low`, and none is above `high`. Each round keeps a third of that range.
+    """
     reached = tl.full((), 2**31 - 1, tl.int32)
-    while (bit != 0) & (reached > S.top_k + SLACK):
-        found = _count_from(threshold | bit, block, scores, count, S)
-        threshold = tl.where(found >= S.top_k, threshold | bit, threshold)
-        reached = tl.where(found >= S.top_k, found, reached)
-        bit >>= 1
-    return threshold
+    while (low < high) & (reached > S.top_k + SLACK):
+        third = (high - low) // 3
+        lower, upper = low + third, high - third - 1
+        above_lower, above_upper = _count_above(lower, upper, block, scores, count, S)
+        if above_upper >= S.top_k:
+            low, reached = upper + 1, above_upper
+        elif above_lower >= S.top_k:
+            low, high, reached = lower + 1, upper, above_lower
+        else:
+            high = lower
+    return low
 
 
 @triton.jit
-def _count_from(least, block, scores, count, S: tl.constexpr):
-    """How many of `count` scores are at least `least`. The first `block` is in registers."""
-    found = (block >= least).to(tl.int32)
+def _count_above(lower, upper, block, scores, count, S: tl.constexpr):
+    """How many of `count` scores are above each value. The first `block` is in registers."""
+    # One sum counts both.
+    found = (block > lower).to(tl.int64) + ((block > upper).to(tl.int64) << 32)
     for start in range(S.lanes, count, S.lanes):
-        found += (_block(scores, start, count, S) >= least).to(tl.int32)
-    return tl.sum(found)
+        later = _block(scores, start, count, S)
+        found += (later > lower).to(tl.int64) + ((later > upper).to(tl.int64) << 32)
+    total = tl.sum(found)
+    return total.to(tl.int32), (total >> 32).to(tl.int32)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from attnreg_backends.triton.schedule import FIELDS, read_row
 
 _ELEMENTS = tl.constexpr(8192)
 _STRIP = tl.constexpr(8)
+COLUMNS = tl.constexpr(128)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -17,16 +18,17 @@ def merge(table, outputs, rows, L: tl.constexpr, T: tl.constexpr, OVERLAP: tl.co
     await_inputs(OVERLAP)
     tiles, most_parts = tl.load(table + 1), tl.load(table + 3)
     # Single rows suit tiles of many parts, and strips suit many tiles. Rounds of loads decide.
-    deep: tl.constexpr = _ELEMENTS // L.value_block
+    narrow: tl.constexpr = min(L.value_block, COLUMNS)
+    deep: tl.constexpr = _ELEMENTS // narrow
     strip: tl.constexpr = _STRIP if T.slot_rows > _STRIP // 2 else _STRIP // 2
-    shallow: tl.constexpr = max(1, deep // strip)
+    shallow: tl.constexpr = max(1, _ELEMENTS // L.value_block // strip)
     units, programs = tiles * L.kv_heads, tl.num_programs(0)
-    by_row = tl.cdiv(units * rows, programs) + tl.cdiv(most_parts, deep)
+    by_row = tl.cdiv(units * rows * (L.value_block // narrow), programs) + tl.cdiv(most_parts, deep)
     by_strip = tl.cdiv(units * tl.cdiv(rows, strip), programs) + tl.cdiv(most_parts, shallow)
     if by_row <= by_strip:
-        _merge_strips(table, outputs, tiles, rows, L, T, 1, deep)
+        _merge_strips(table, outputs, tiles, rows, L, T, 1, narrow, deep)
     else:
-        _merge_strips(table, outputs, tiles, rows, L, T, strip, shallow)
+        _merge_strips(table, outputs, tiles, rows, L, T, strip, L.value_block, shallow)
 
 
 @triton.jit
@@ -38,12 +40,14 @@ def _merge_strips(
     L: tl.constexpr,
     T: tl.constexpr,
     ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
     PARTS: tl.constexpr,
 ):
-    """Each program takes strips of `ROWS` rows, `PARTS` parts at a time."""
+    """Each program takes `WIDTH` columns of `ROWS` rows, `PARTS` parts at a time."""
     strips = tl.cdiv(rows, ROWS)
-    column = tl.arange(0, L.value_block)
-    for unit in range(tl.program_id(0), tiles * L.kv_heads * strips, tl.num_programs(0)):
+    pieces: tl.constexpr = L.value_block // WIDTH
+    for piece in range(tl.program_id(0), tiles * L.kv_heads * strips * pieces, tl.num_programs(0)):
+        unit, column = piece // pieces, piece % pieces * WIDTH + tl.arange(0, WIDTH)
         tile = table + (1 + unit // (L.kv_heads * strips)) * FIELDS
         first_token, query_len, seq_len, first_row, first_slot, parts, _, _ = read_row(tile)
         kv_head, in_tile = unit // strips % L.kv_heads, unit % strips * ROWS + tl.arange(0, ROWS)
@@ -54,7 +58,7 @@ def _merge_strips(
         parts = tl.where(first_row + unit % strips * ROWS < query_len * L.group, parts, 0)
 
         top, total = tl.full((ROWS,), softmax.NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
-        weighted = tl.full((ROWS, L.value_block), 0, tl.float32)
+        weighted = tl.full((ROWS, WIDTH), 0, tl.float32)
         for start in range(0, parts, PARTS):
             part = start + tl.arange(0, PARTS)[:, None]
             place = softmax.partial_index(first_slot + part, kv_head, in_tile[None, :], L, T)

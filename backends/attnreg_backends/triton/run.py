@@ -8,7 +8,7 @@ from attnreg import AttentionSpec, KVCache, Step
 from attnreg_backends.triton.attend import attend
 from attnreg_backends.triton.launch import launch
 from attnreg_backends.triton.layer import Layer, layer_of
-from attnreg_backends.triton.merge import merge
+from attnreg_backends.triton.merge import COLUMNS, merge
 from attnreg_backends.triton.schedule import WorkList
 from attnreg_backends.triton.tiling import ceil_power_of_2
 from attnreg_backends.triton.write import cache_argument, new_argument
@@ -26,6 +26,7 @@ class Operands(NamedTuple):
         rests: The last columns of the keys, where `cache.keys` holds only the first.
         new: In a decode, the keys and values that the kernel is to store before it attends.
         slopes: `[heads]` in float32, for ALiBi.
+        follows_write: Whether the kernel that was launched last is `write_kv`'s.
     """
 
     query: torch.Tensor
@@ -36,6 +37,7 @@ class Operands(NamedTuple):
     rests: torch.Tensor | None = None
     new: tuple[torch.Tensor, torch.Tensor] | None = None
     slopes: torch.Tensor | None = None
+    follows_write: bool = False
 
 
 class _Outputs(NamedTuple):
@@ -65,7 +67,7 @@ class Attention:
 
     def run(self, step: Step, operands: Operands, *, always_merge: bool = False) -> None:
         work, tiling, shape = self.work, self.work.tiling, step.shape
-        query, cache, out, sinks, lse, rests, new, slopes = operands
+        query, cache, out, sinks, lse, rests, new, slopes, follows_write = operands
         layer = layer_of(self._spec, cache, rests)
         trees = (step.tree_mask, step.device.positions) if tiling.tree else (None, None)
         outputs = _Outputs(out, lse, sinks, *self._scratch, slopes, work.lookahead(step), *trees)
@@ -76,7 +78,7 @@ class Attention:
         )
         programs = work.programs(shape) * layer.kv_heads
         if tiling.fallback and _can_copy(operands, layer):
-            self._run_persistent(programs, arguments, layer)
+            self._run_persistent(programs, (*arguments, int(follows_write)), layer)
         else:
             tiles = tiling.fallback or tiling
             writes = new and (
@@ -92,6 +94,7 @@ class Attention:
         if work.may_split(shape) or always_merge:
             rows = min(tiling.slot_rows, shape.max_query_len * layer.group)
             units = min(work.max_tiles(shape), tiling.split_tiles) * layer.kv_heads * rows
+            units *= -(-layer.value_block // COLUMNS.value)
             programs = max(1, min(units, 3 * self._sm_count))
             launch(merge, programs, work.table, outputs, rows, layer, tiling)
 
