@@ -60,8 +60,8 @@ def attnreg_report(config: Config, spec: AttentionSpec) -> Support | Refusal:
     else:
         level = GraphSupport.UNIFORM_BATCH
         reason = (
-            "its mixed graphs are checked only on SM90 in bfloat16, at head size 64, "
-            "or at 128 with at most one of a window, a soft cap and an e4m3 cache"
+            "its mixed graphs are checked only on SM90 in bfloat16, at head size 64 with "
+            "no other feature, or at 128 with at most one of a window, a soft cap and an e4m3 cache"
         )
     support = Support(
         level,
