@@ -1,5 +1,9 @@
 """The kernels compile for other GPUs and fit their shared memory. Nothing is run."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from attnreg import Latent
@@ -33,3 +37,14 @@ def test_multiply_and_add_are_fused_whatever_tritons_default(monkeypatch):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     kernels = compile_kernels(heads(1, 1, 16), "h100")
     assert {kernel.metadata.enable_fp_fusion for kernel in kernels} == {True}
+
+
+def test_interpreting_first_does_not_break_compiling_for_hopper():
+    pytest.importorskip("triton", minversion="3.7")
+    script = """
+from tests.support.toy import FULL, Engine
+Engine([FULL], backend="triton", mode="NONE")
+import triton.experimental.gluon.language as gl, triton.language as tl
+assert gl.static_range is tl.static_range
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])

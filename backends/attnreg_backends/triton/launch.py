@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,6 +63,8 @@ def _interpreting() -> Iterator[None]:
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
         return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
 
+    # A launch imports Gluon, which would then keep the interpreter's functions for good.
+    importlib.import_module("triton.experimental.gluon.language")
     compiled_call = triton.JITFunction.__call__
     standard_library = interpreter._patch_lang(tl.cdiv.fn)
     triton.JITFunction.__call__, interpreter._convert_float = call, _convert_float
