@@ -77,6 +77,8 @@ class AttentionHarness(Harness):
         self._sources = {
             layer: source for group in self.plan.groups for layer, source in group.kv_sources
         }
+        sharing = (group for group in self.plan.groups if group.shares_kv)
+        self._readers = {layer for group in sharing for layer, _ in group.kv_sources}
         kv: dict[int, KVCache] = {}
         for layer in range(len(self._specs)):
             self.tracked[layer] = []
@@ -251,6 +253,9 @@ class AttentionHarness(Harness):
         drawn = [self._normal(len(positions), spec.cache_heads, width) for width in widths]
         values = drawn[-1][..., : spec.value_dim]
         hard.harden_cache(batch.values, drawn[0], values, self._tensor(positions), self.dtype)
+        if self._readers:
+            for each in drawn:
+                each[..., 0] = 0  # see `_input`
         real = [self._on_grid(each, scale) for each, scale in zip(drawn, scales, strict=False)]
         histories = [
             self._history(layer, batch.values, request, real, self._tensor(slots))
@@ -356,7 +361,9 @@ class AttentionHarness(Harness):
 
     def _input(self, layer: int, histories: list[History]) -> Tensor:
         empty = self._normal(0, *self._row_shape(layer))
-        return torch.cat([empty, *(each.new_rows for each in histories)])
+        rows = torch.cat([empty, *(each.new_rows for each in histories)])
+        # A reader's keys equal its source's. Only the sign of a zero can show that it stored them.
+        return rows.masked_fill(rows == 0, -0.0) if layer in self._readers else rows
 
     def _output(self, layer: int, spec: AttentionSpec, histories: list[History]) -> Tensor:
         outs = [self._normal(0, spec.num_heads, spec.value_dim).double()]

@@ -18,7 +18,14 @@ from attnreg._runner import Driver, PreparedStep, Runner
 from attnreg._specs.layers import StateSpec
 from attnreg.kit._attention_harness import AttentionHarness
 from attnreg.kit._batches import BatchSpec, Request
-from attnreg.kit._causes import CAUSES, NOT_FINITE, UNSTABLE_BUILD, WRONG_LSE, failure
+from attnreg.kit._causes import (
+    CAUSES,
+    NOT_FINITE,
+    READER_WRITES,
+    UNSTABLE_BUILD,
+    WRONG_LSE,
+    failure,
+)
 from attnreg.kit._footprint import peak_bytes
 from attnreg.kit._harness import Harness, Named, StagedStep
 from attnreg.kit._latent_harness import ExpandedHarness, SparseHarness
@@ -329,7 +336,10 @@ class CaseRunner:
                 case (place, True):
                     return failure("stray_writes", f"{place}, which is no new token's, changed")
                 case (place, False):
-                    return failure("writes", f"{place} does not hold the step's new values")
+                    found = failure("writes", f"{place} does not hold the step's new values")
+                    if any(group.shares_kv for group in self._case.plan.groups):
+                        return replace(found, cause=f"{READER_WRITES}; or {found.cause}")
+                    return found
         return None
 
 

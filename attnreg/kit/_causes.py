@@ -8,7 +8,8 @@ CAUSES = {
     "runs": "the report accepts a config or a batch that the backend does not handle",
     "host_reads": "lengths are read from step.device, or a copy blocks; "
     "report Need.HOST_LENGTHS and take them from step.host",
-    "addresses": "a hook binds a new tensor, and the graph still uses the old one; copy in place",
+    "addresses": "a hook binds a new tensor, and the graph still uses the old one; copy in place, "
+    "and keep what only the host uses in NumPy arrays",
     "stray_writes": "a write ignores step.slot_mapping, or takes its slots from an earlier step",
     "writes": "new tokens are not stored, or not with the cache's strides and scales; "
     "or a new request's state does not start from zeros, or rejected drafts are kept",
@@ -31,6 +32,7 @@ CAUSES = {
 """By check."""
 
 WRONG_LSE = "it is not in natural logarithms, leaves out the scale or a sink, or is not stored"
+READER_WRITES = "a layer stores its keys and values though extras.writes is false"
 NOT_FINITE = "it reads padding, the scratch page or an unused page, or leaves real rows unwritten"
 HISTORY = (
     "the step passes when it is run again, so something is left over from earlier ones: a plan "

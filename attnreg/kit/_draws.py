@@ -81,6 +81,15 @@ _ATTENTION_BUILDS: list[Axis] = [
     _config("page_size", *_PAGE_SIZES),
     _now_and_then(_config("tree_drafts", True), 4),
 ]
+_LSE = _now_and_then(_config("lse", True), 4)
+_FEATURES: list[Axis] = [
+    _LSE,
+    _now_and_then(_spec("alibi", True), 4),
+    _now_and_then(_spec("spans", True), 5),
+    _now_and_then(_spec("v_head_dim", 32, 80, 128, 256), 6),
+]
+# Few backends list these, and each costs a device another build.
+_OPTIONAL = {"decode": _FEATURES, "sliding": _FEATURES, "chunked": _FEATURES, "mla": [_LSE]}
 _HEAD_DIM, _WINDOW = _spec("head_dim", *_HEAD_DIMS), _spec("window", *_WINDOWS)
 _LATENTS = _spec("latent", Latent(512, 64), Latent(512, 64), Latent(256, 32), Latent(256, 64))
 _STATE_BUILDS: list[Axis] = [
@@ -124,7 +133,7 @@ def drawn_cases(accepts: Callable[[CaseSpec], bool], *, rounds: int, builds: boo
 
     Args:
         rounds: How many times each situation gets its share of the draws.
-        builds: Whether to vary what makes a device compile: dtypes, head sizes, pages and caps.
+        builds: Whether to vary what makes a device compile: dtypes, shapes and most features.
     """
     for situation, (share, shape_axes, build_axes) in _FAMILIES.items():
         plain = CaseSpec(situation=situation, workload=workloads.drawn, share=_SHARE)
@@ -134,6 +143,9 @@ def drawn_cases(accepts: Callable[[CaseSpec], bool], *, rounds: int, builds: boo
         axes = [*(build_axes + state_axes) * builds, *shape_axes, *_FORMS]
         draw = random.Random(situation)
         decks = [_dealt(axis, draw) for axis in axes]
+        # With a generator of their own, so that what a backend lists changes no other value.
+        optional = random.Random(f"{situation} features")
+        decks += [_dealt(axis, optional) for axis in _OPTIONAL.get(situation, []) * builds]
         for number in range(1, 1 + (share * rounds if builds else min(share, 2) * rounds)):
             case = plain.changed(seed=draw.getrandbits(32))
             for deck in decks:

@@ -142,6 +142,7 @@ def edges(g: Geometry) -> Workload:
         # An eager step larger than any graph, then the smallest graph again.
         mixed((47, 3), (1, far - 1)),
         g.decode(edge + 1),
+        *_window_starts(g),
         *_lookalikes(g),
         (steps[0], steps[1], g.decode(2, far)),
         (skewed, _every_row(g), exact),
@@ -185,6 +186,12 @@ def _chunk_edges(g: Geometry, *chunks: int) -> Iterator[BatchSpec]:
         yield mixed((edge - 1, 0), (edge + drafts, 7), (edge + drafts + 1, 2))
 
 
+def _window_starts(g: Geometry) -> list[BatchSpec]:
+    """Decodes whose oldest visible key is a page's last, first and second."""
+    total = g.edge + g.window + g.query_len - 1
+    return [g.decode(total - 1, total, total + 1)] if g.window else []
+
+
 def _lookalikes(g: Geometry) -> list[BatchSpec]:
     """Neighbours that a backend which reuses its last plan may take for the same step."""
     short, long, query = g.edge, 4 * g.edge + g.window, g.query_len
@@ -217,6 +224,8 @@ def long(g: Geometry) -> Workload:
     steps += [mixed((29, 4070), (2, 1)), mixed((130, 2000), (1, 2047))]
     steps += _chunk_edges(g, 128, 256) if g.is_scan else ()
     steps += [mixed((1, 2047), (g.query_len, 700), (2, 1023))] * (g.query_len > 1)
+    # Most sizes of part divide one of these, so drafts lie in two parts and the last has one key.
+    steps += [g.decode(4096 + 1, 6144 + 1)] * g.is_paged
     steps += [replace(steps[2], values=values) for values in _at_any_length(g)[:1]]
     return Workload.of(*steps, *eagerly(steps[1]), tuple(steps[:2]))
 
@@ -239,9 +248,12 @@ def skewed(g: Geometry) -> Workload:
 
 
 def longest(g: Geometry) -> Workload:
-    """A context at the limit, and one past 15 bits."""
+    """A context at the limit, for a decode and for a prompt's chunk, and one past 15 bits."""
     limit = g.limits.max_seq_len
     steps = [g.decode(limit), mixed((5, min(limit, 2**15 + 40) - 5), (1, 9))]
+    # Too long for a decode kernel, so one pass may have to sum the whole context.
+    chunk = min(65, limit - limit // 2)
+    steps += [mixed((chunk, limit - chunk))] * g.is_paged
     steps += [replace(steps[0], values=v) for v in g.values if v is Values.LARGE_VALUES]
     return Workload.of(*steps, g.decode(10), decode=(1,), mixed=(8,))
 
@@ -309,6 +321,8 @@ def shared_prefixes(g: Geometry) -> Workload:
     pair = step((query, 5, right), (query, 0, right))
     prompts = step((19, 0, left), (query, 30, left), (1, 2, (other,)), (5, 3, (system,)))
     steps = [nested, crowd, pair, pair.unshared(), prompts, replace(pair, frees_pages=False)]
+    one_page = (ending("one page", 1),)
+    steps.append(step((query, 2 * page, one_page), (query, page + 5, one_page)))
     steps += [step((1, 0, right), (query, 9, right), (2, 40, left), (1, 3, right))] * (query > 1)
     steps += [replace(pair, values=values) for values in _at_any_length(g)[:1]]
     return Workload.of(*steps, *eagerly(nested, prompts), (pair, crowd), decode=(4, 12))
@@ -367,6 +381,8 @@ def drawn(g: Geometry) -> Workload:
     steps += eagerly(decode())
     if hard := _at_any_length(g):
         steps.append(replace(draw.choice(steps[:4]), values=draw.choice(hard)))
+    if g.query_len > 1:  # drafts on both sides of a power of two
+        steps.append(g.decode(2 ** (reach.bit_length() - 1) + draw.randint(1, g.query_len - 1)))
     return Workload.of(*steps, decode=(draw.randint(1, 4),), mixed=(draw.randint(24, 40),))
 
 

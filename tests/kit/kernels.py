@@ -150,6 +150,26 @@ class AtMost64Parts(Kernel):
         return super().parts(length)[:64]
 
 
+class MasksOnlyTheLastPart(Kernel):
+    """In a decode that it splits, it takes all drafts to lie in the last part."""
+
+    def attend(self, query, keys, values, at, columns):
+        is_whole = len(query) <= 4 and 2048 < columns[-1] < at[-1]
+        return super().attend(query, keys, values, at[-1:] if is_whole else at, columns)
+
+
+class PromptsSeeAtMost16Parts(Kernel):
+    def attend(self, query, keys, values, at, columns):
+        is_lost = len(query) > 16 and columns[0] >= 16 * self.part
+        return super().attend(query, keys, values, at * (not is_lost), columns)
+
+
+class SkipsAPageOfOneVisibleKey(Kernel):
+    def oldest(self, at):
+        oldest = super().oldest(at)
+        return oldest + (oldest % 16 == 15) * (at.shape == (1, 1))
+
+
 class AtMost32Requests(Kernel):
     def requests(self, lengths):
         return super().requests(lengths)[:32]
@@ -192,6 +212,12 @@ class SharesByTheLastCommonPage(Kernel):
         agree = ((table[0, :whole] == table[request, :whole]) & (table[0, :whole] >= 0)).nonzero()
         is_shared = columns <= (agree.max() if len(agree) else -1)
         return table[torch.where(is_shared, 0, request), columns].long()
+
+
+class SharesAtLeastTwoPages(Kernel):
+    def pages(self, table, lengths, request, columns):
+        is_shared = min(lengths[0], lengths[request]) > 32 and table[0, 0] == table[request, 0]
+        return table[torch.where((columns < 2) & is_shared, 0, request), columns].long()
 
 
 class MergesInAnyOrder(Kernel):

@@ -48,6 +48,7 @@ def swap_halves(extras):
         (changing(lambda extras: replace(extras, lse=None)), "lse", "log-sum-exp is off"),
         (changing(lambda extras: replace(extras, slopes=None)), "alibi", "ALiBi is dropped"),
         (changing(lambda extras: replace(extras, indices=None)), "indexer", "indices are dropped"),
+        (changing(lambda extras: replace(extras, writes=True)), "shared_kv", "extras.writes"),
         (IgnoresWeights, "indexer", "output is off"),
         (Causal, "spans", "spans are dropped"),
         (changing(swap_halves), "expanded_latent", "output is off"),
@@ -59,3 +60,11 @@ def test_each_fault_is_found(build, case, words):
     report = kit.check("subject", registry=Registry([plugin]), device="cpu", only=[case])
     assert words in str(report)
     assert not report.passed
+
+
+def test_draws_pair_the_optional_features_with_the_others():
+    cases = kit.cases("reference", device="cpu", thorough=True)
+    drawn = [set(each.variant.split(", ")) for each in cases if "_draw_" in each.name]
+    for feature in ("alibi", "spans", "value_width"):
+        for other in ("soft_cap", "sinks", "sliding", "bfloat16", "float16"):
+            assert any({feature, other} <= traits for traits in drawn), (feature, other)

@@ -12,6 +12,7 @@ from tests.kit.broken import ALWAYS, registry_with
 
 BOUNDS = {"kinds": ["full", "sliding"], "features": ["soft_cap", "sinks", "fp8_kv"]}
 SMALL = AttentionSpec(num_heads=2, num_kv_heads=1, head_dim=32)
+DRAFTS, FAR = {"speculative_tokens": 2}, {"max_seq_len": 17_000}
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +60,10 @@ def test_the_kernel_that_the_faults_start_from_is_sound():
         (kernels.SinkInEveryPart, "long", {"sinks": True}, "eager", "long context"),
         (kernels.DropsTheRemainder, "long", {"config": {"dtype": "bfloat16"}}, "eager", "long"),
         (kernels.AtMost64Parts, "longest", {"config": {"max_seq_len": 66_000}}, "eager", "long"),
+        (kernels.MasksOnlyTheLastPart, "long", {"config": DRAFTS}, "eager", "long context"),
+        (kernels.PromptsSeeAtMost16Parts, "longest", {"config": FAR}, "eager", "tiles"),
+        (kernels.SkipsAPageOfOneVisibleKey, "decode", {"window": 64}, "eager", "too short"),
+        (kernels.SharesAtLeastTwoPages, "shared_prefixes", {}, "eager", "the same pages"),
         (kernels.AtMost32Requests, "many_requests", {"config": {"max_seqs": 40}}, "eager", "many"),
         (kernels.PageIdsIn16Bits, "many_pages", {}, "eager", "overflows 16 or 32 bits"),
         (kernels.OffsetsIn32Bits, "large_cache", {}, "eager", "overflows 16 or 32 bits"),
