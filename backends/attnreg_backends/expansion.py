@@ -173,10 +173,8 @@ class Expanding(AttentionBackend[Metadata]):
         heads = self.expand(up, self._gather(call.cache, piece), self._heads)
         piece.attend(call.query[piece.rows], heads, part, part_lse)
         share = (part_lse - lse).sigmoid_()[..., None]
-        if total.dtype == part.dtype:
-            total.lerp_(part, share.to(part.dtype))
-        else:
-            total.mul_(1 - share).addcmul_(part, share)
+        # `lerp` would round the share to 16 bits, and lose a small remainder.
+        total.mul_(1 - share).addcmul_(part, share)
         torch.logaddexp(lse, part_lse, out=lse)
 
     def _gather(self, cache: KVCache, piece: Piece) -> torch.Tensor:

@@ -72,9 +72,11 @@ def test_a_past_longer_than_the_workspace_is_taken_in_pieces():
 
 
 @pytest.mark.usefixtures("every_chunk")
-def test_rounding_does_not_add_up_over_many_pieces():
-    length, rank = 64 * 100, 512
-    limits = {"mode": "NONE", "max_seqs": 1, "max_tokens": 64, "max_seq_len": length}
+@pytest.mark.parametrize(("length", "max_tokens"), [(6400, 64), (2048, 2048)], ids=["many", "one"])
+def test_merging_pieces_of_the_past_adds_little_rounding(length, max_tokens):
+    """A chunk's first tokens take a share of a few thousandths from the chunk itself."""
+    rank = 512
+    limits = {"mode": "NONE", "max_seqs": 1, "max_tokens": max_tokens, "max_seq_len": length}
     plan = plan_for([NARROW], backend="flashinfer_mla", device="h100", **{**OPTIONS, **limits})
     torch.manual_seed(0)
     query, up = torch.randn(64, 2, 192).bfloat16(), (torch.randn(512, rank) / rank**0.5).bfloat16()
@@ -91,6 +93,7 @@ def test_rounding_does_not_add_up_over_many_pieces():
     plain = replace(NARROW, latent=None)
     expected = dense_attention(plain, query.double(), keys, values)
     assert (out - expected).norm() / expected.norm() < 5e-3
+    assert ((out - expected).norm(dim=2) / expected.norm(dim=2)).max() < 1e-2
 
 
 def test_a_model_that_absorbs_by_itself_builds_no_other_kernel():
