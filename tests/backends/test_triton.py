@@ -46,7 +46,7 @@ def test_an_fp8_cache_is_rounded_up_to_the_next_power_of_two(dtype):
     assert torch.equal(cache.kv[0].keys[0, :1].float(), x.to(dtype).float())
 
 
-@pytest.mark.parametrize(("name", "drafts"), [("cap-temperature", 0), ("mha", 2), ("mla", 0)])
+@pytest.mark.parametrize(("name", "drafts"), [("cap-temperature", 0), ("mha", 2)])
 def test_requests_that_share_a_prefix_read_it_together(name, drafts):
     limits = {**LIMITS, "max_seqs": 5, "page_size": 8, "speculative_tokens": drafts}
     engine = Engine([SPECS[name]], mode="NONE", **limits)

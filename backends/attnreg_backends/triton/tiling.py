@@ -136,8 +136,11 @@ def _for_decodes(tiling: Tiling, prefix: Tiling, config: Config, spec: Attention
         request_tiles=tiles,
         start_cost=tiling.least_span // 2,
     )
-    # A window moves with each request, and a prefix's tile must hold at least two of them.
-    if spec.window or min(config.max_seqs, tiling.target, prefix.rows // rows) < 2 or tiles > 1:
+    # A window moves with each request. A latent's taller tiles would make the whole kernel spill.
+    if spec.window or spec.latent:
+        return tiling
+    # A prefix's tile must hold at least two requests.
+    if min(config.max_seqs, tiling.target, prefix.rows // rows) < 2 or tiles > 1:
         return tiling
     requests = config.max_seqs + bool(config.speculative_tokens)  # a ragged decode has a filler
     return replace(tiling, prefix=prefix, sharers=min(requests, MOST_SHARERS))
