@@ -12,23 +12,27 @@ from tests.support import toy
 def exact(spec, query, key, value, *, slopes=None, sinks=None, visible=None):
     """One whole request in float64: its output and its log-sum-exp."""
     key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], 1) for t in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query, key) * spec.softmax_scale
     at = torch.arange(len(key), device=key.device)
     distance = at[:, None] - at
-    if spec.soft_cap:
-        scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
-    if slopes is not None:
-        scores = scores - slopes[:, None, None] * distance
     visible = distance >= 0 if visible is None else visible
-    scores = scores.masked_fill(~visible | (distance >= (spec.window or math.inf)), -math.inf)
-    total = scores.logsumexp(-1)
-    total = total if sinks is None else total.logaddexp(sinks[:, None])
-    return torch.einsum("hqk,khd->qhd", (scores - total[..., None]).exp(), value), total.T
+    hidden = ~visible | (distance >= (spec.window or math.inf))
+    outs, totals = [], []
+    for head in range(query.shape[1]):  # all heads' scores at once would take gigabytes
+        scores = query[:, head] @ key[:, head].T * spec.softmax_scale
+        if spec.soft_cap:
+            scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
+        if slopes is not None:
+            scores = scores - slopes[head] * distance
+        total = scores.masked_fill_(hidden, -math.inf).logsumexp(-1)
+        totals.append(total if sinks is None else total.logaddexp(sinks[head]))
+        outs.append((scores - totals[-1][:, None]).exp() @ value[:, head])
+    return torch.stack(outs, 1), torch.stack(totals, 1)
 
 
 def best_tokens(query, key, weights, top_k):
     """A `[tokens, tokens]` mask of the keys that an indexer chooses."""
-    scores = torch.einsum("qh,qhk->qk", weights, torch.einsum("qhd,kd->qhk", query, key).relu())
+    heads = zip(weights.unbind(1), query.unbind(1), strict=True)
+    scores = sum(weight[:, None] * (head @ key.T).relu() for weight, head in heads)
     causal = torch.ones_like(scores, dtype=torch.bool).tril()
     order = scores.masked_fill(~causal, -math.inf).argsort(descending=True, stable=True)
     return causal & (order.argsort() < top_k)
