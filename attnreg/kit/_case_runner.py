@@ -21,6 +21,7 @@ from attnreg.kit._batches import BatchSpec, Request
 from attnreg.kit._causes import (
     CAUSES,
     NOT_FINITE,
+    OUT_OF_MEMORY,
     READER_WRITES,
     UNSTABLE_BUILD,
     WRONG_LSE,
@@ -393,6 +394,8 @@ def _raised(check: str, error: BaseException) -> Failure:
     check = "host_reads" if isinstance(error, HostReadError) else check
     while error.__cause__:
         error = error.__cause__
+    if isinstance(error, torch.OutOfMemoryError):
+        return Failure(check, detail, OUT_OF_MEMORY)
     ours = (Path(__file__).parents[1], Path(torch.__file__).parent)
     stdlib = Path(sysconfig.get_path("stdlib"))
     for frame in reversed(traceback.extract_tb(error.__traceback__)):

@@ -32,6 +32,7 @@ CAUSES = {
 """By check."""
 
 WRONG_LSE = "it is not in natural logarithms, leaves out the scale or a sink, or is not stored"
+OUT_OF_MEMORY = "other processes are using the device, or the backend allocates far too much"
 READER_WRITES = "a layer stores its keys and values though extras.writes is false"
 NOT_FINITE = "it reads padding, the scratch page or an unused page, or leaves real rows unwritten"
 HISTORY = (

@@ -2,6 +2,7 @@ import unittest
 from dataclasses import replace
 
 import pytest
+import torch
 
 from attnreg import ConfigError, PluginError, RecordedDriver, Refusal, Registry, hookimpl, kit
 from attnreg.kit import RanOn, Status
@@ -103,6 +104,15 @@ def test_a_failing_case_raises_as_a_test():
     (case,) = kit.cases("subject", registry=registry, device="cpu", only=["decode"])
     with pytest.raises(AssertionError, match="check padding: "):
         case.test()
+
+
+def test_a_device_that_is_full_is_not_blamed_on_the_report():
+    class Starved(ReferenceBackend):
+        def attend(self, metadata, step, call):
+            raise torch.OutOfMemoryError("no room")
+
+    report = kit.check("subject", registry=registry_with(Starved), device="cpu", only=["decode"])
+    assert "other processes are using the device" in report.failures[0].cause
 
 
 def test_a_double_runs_without_the_library_and_says_what_it_is():
