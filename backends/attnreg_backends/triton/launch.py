@@ -61,18 +61,27 @@ def _interpreting() -> Iterator[None]:
     """
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+        return _rewritten(function.fn)(*args, **kwargs)
 
     # A launch imports Gluon, which would then keep the interpreter's functions for good.
     importlib.import_module("triton.experimental.gluon.language")
     compiled_call = triton.JITFunction.__call__
     standard_library = interpreter._patch_lang(tl.cdiv.fn)
     triton.JITFunction.__call__, interpreter._convert_float = call, _convert_float
+    # Checking for overflow takes a third of the time, and outside debugging the result is dropped.
+    builder, options = interpreter.interpreter_builder, interpreter.interpreter_builder.options
+    builder.options = type(options)(**vars(options) | {"sanitize_overflow": options.debug})
     try:
         yield
     finally:
+        builder.options = options
         triton.JITFunction.__call__, interpreter._convert_float = compiled_call, _own_conversion
         standard_library.restore()
+
+
+@functools.cache
+def _rewritten(function: Any) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
 
 
 def _convert_float(values: Any, source: Any, target: Any, rounding: Any) -> Any:
