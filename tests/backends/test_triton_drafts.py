@@ -58,6 +58,8 @@ def test_a_ragged_decode_clears_more_padding_than_a_request_s_tiles_hold():
     assert (step.key.ragged, bool(out[1:].any()), bool(lse.isfinite().all())) == (True, False, True)
 
 
-def test_trees_compile_for_hopper_and_fit_it():
+def test_trees_compile_for_hopper_and_fit_it_with_multiply_and_add_fused(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
     kernels = compile_kernels(heads(8, 2, 128), "h100", tree_drafts=True, speculative_tokens=15)
     assert max(kernel.metadata.shared for kernel in kernels) <= 227 * 1024
+    assert {kernel.metadata.enable_fp_fusion for kernel in kernels} == {True}

@@ -28,15 +28,11 @@ def test_the_largest_heads_fit(device, shared_kib, spec, kv_dtype):
 
 
 def test_hoppers_own_kernel_fits_with_keys_wider_than_values():
-    kernels = compile_kernels(heads(2, 1, 256, v_head_dim=128), "h100", kv_dtype="fp8", max_seqs=1)
+    # The test of trees builds the other kernels for Hopper. They hold no tile of keys or values.
+    spec, only = heads(2, 1, 256, v_head_dim=128), {"attend", "attend_hopper"}
+    kernels = compile_kernels(spec, "h100", only=only, kv_dtype="fp8", max_seqs=1)
     assert "attend_hopper" in {kernel.name for kernel in kernels}
     assert max(kernel.metadata.shared for kernel in kernels) <= 227 * 1024
-
-
-def test_multiply_and_add_are_fused_whatever_tritons_default(monkeypatch):
-    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
-    kernels = compile_kernels(heads(1, 1, 16), "h100")
-    assert {kernel.metadata.enable_fp_fusion for kernel in kernels} == {True}
 
 
 def test_interpreting_first_does_not_break_compiling_for_hopper():

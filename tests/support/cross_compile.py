@@ -38,16 +38,18 @@ def overlap_options(device):
         return launch._overlap_options.__wrapped__(0)
 
 
-def compile_kernels(spec, device, steps=(), **options):
+def compile_kernels(spec, device, steps=(), only=None, **options):
     """Every kernel that a runner's start-up builds on the named device. None is run.
 
     For a recurrence, `steps` are batches to launch after that, which ought to build no more.
+    `only` names the kernels to build, where another test builds the rest.
     """
     kernels = {}
 
     def compile_only(kernel, grid, *args, OVERLAP, **meta):
-        compiled = kernel.warmup(*args, grid=grid, **overlap, **meta)
-        kernels[compiled.hash] = compiled
+        if only is None or kernel.fn.__name__ in only:
+            compiled = kernel.warmup(*args, grid=grid, **overlap, **meta)
+            kernels[compiled.hash] = compiled
 
     overlap = overlap_options(Device.named(device))
     with (

@@ -98,7 +98,7 @@ class Toy:
                     )
                     heads = (x @ qkv).unflatten(1, (-1, spec.key_dim))
                     q, k, v = heads.split([spec.num_heads, spec.cache_heads, spec.cache_heads], 1)
-                    v = k[..., : spec.value_dim] if spec.latent else v
+                    v = (k if spec.latent else v)[..., : spec.value_dim]
                     x = x + attend(i, spec, q, k, v, sinks=sinks).flatten(1) @ out
             x = (x @ self.mlp[i].to(x.dtype)).tanh()
         return x
