@@ -53,18 +53,22 @@ def test_smollm2_gives_the_same_tokens_under_full_graphs_and_the_references_logi
     prompts = [long, tokenize("The capital of France is"), tokenize("Hello")]
     limits = {"max_seqs": 4, "max_tokens": 160, "max_seq_len": 256, "page_size": 128}
 
-    def run(**options):
-        with attnreg.hf.Engine(model, decode_sizes=[4], **limits, **options) as engine:
-            generation = engine.generate(prompts, max_new_tokens=8)
-            tokens = long + tokenize(" and the boats came")
-            logits = [engine.step(Batch([126], [0], [[1]]), tokens[:126], rows=[125])]
-            for at in range(126, len(tokens)):
-                logits.append(engine.step(Batch([1], [at], [[1, 0]]), [tokens[at]]))
-            return generation, torch.cat(logits).float()
+    def start(**options):
+        return attnreg.hf.Engine(model, decode_sizes=[4], **limits, **options)
 
-    graphs, logits = run(device="ascend-910b", driver=attnreg_driver(), mode="FULL_DECODE_ONLY")
-    eager, _ = run(device="ascend-910b", driver=attnreg_driver(), mode="NONE")
-    _, expected = run(backend="reference", mode="NONE")
+    def logits_of(engine):
+        tokens = long + tokenize(" and the boats came")
+        logits = [engine.step(Batch([126], [0], [[1]]), tokens[:126], rows=[125])]
+        for at in range(126, len(tokens)):
+            logits.append(engine.step(Batch([1], [at], [[1, 0]]), [tokens[at]]))
+        return torch.cat(logits).float()
+
+    with start(device="ascend-910b", driver=attnreg_driver(), mode="FULL_DECODE_ONLY") as engine:
+        graphs, logits = engine.generate(prompts, max_new_tokens=8), logits_of(engine)
+    with start(device="ascend-910b", driver=attnreg_driver(), mode="NONE") as engine:
+        eager = engine.generate(prompts, max_new_tokens=8)
+    with start(backend="reference", mode="NONE") as engine:
+        expected = logits_of(engine)
     assert graphs.plan.groups[0].backend == eager.plan.groups[0].backend == "ascend_fia"
     assert (graphs.steps["FULL"], eager.steps["FULL"]) == (7, 0)
     assert graphs.token_ids == eager.token_ids

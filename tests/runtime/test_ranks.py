@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import multiprocessing
 import os
 import sys
 from dataclasses import replace
@@ -213,6 +214,7 @@ SCENARIOS = (
 
 def run_rank(rank, world, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch.set_num_threads(1)  # idle threads spin, on cores that the other ranks need
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", timeout, world, rank)
     for scenario in SCENARIOS:
@@ -222,4 +224,7 @@ def run_rank(rank, world, store):
 
 @pytest.mark.parametrize("world", [2, 4])
 def test_every_scenario(world, tmp_path):
-    torch.multiprocessing.spawn(run_rank, (world, tmp_path / "store"), nprocs=world)
+    # Importing is most of a rank's work, so the ranks are forked from a process that has done it.
+    multiprocessing.set_forkserver_preload(["torch._dynamo", __name__])
+    arguments = (world, tmp_path / "store")
+    torch.multiprocessing.start_processes(run_rank, arguments, world, start_method="forkserver")
