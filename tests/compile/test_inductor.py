@@ -12,7 +12,7 @@ from torch._inductor.runtime.autotune_cache import AutotuneCache
 
 import attnreg
 from attnreg._compile import model as compiled_model
-from attnreg.hf import Engine, generate
+from attnreg.hf import Engine
 from tests.compile.support import Counting, compiled_engine, copying, dynamo_compiles
 from tests.support.models import greedy, random_prompts, tiny_model
 from tests.support.toy import STATE
@@ -95,7 +95,9 @@ def test_a_kernel_tuned_by_a_compile_worker_is_not_tuned_again(tmp_path):
 def test_other_kinds_of_model_trace(family, monkeypatch):
     monkeypatch.setattr(compiled_model, "inductor", copying)
     model = tiny_model(family)
-    result = generate(model, PROMPTS, max_new_tokens=4, **OPTIONS)
+    with Engine(model, fit=(PROMPTS, 4), **OPTIONS) as engine:
+        result = engine.generate(PROMPTS, max_new_tokens=4)
+        assert engine.runner.stats.compiled_steps == sum(result.steps.values())
     assert result.token_ids == greedy(model, PROMPTS, 4)
 
 

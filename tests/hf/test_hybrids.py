@@ -71,16 +71,6 @@ def test_the_triton_kernels_take_a_model_s_strides(family):
     assert result.token_ids == [expected[2][:2]]
 
 
-@pytest.mark.parametrize("family", ["nemotron_h", "qwen3_next"])
-def test_the_mixers_are_traced_whole(family, monkeypatch):
-    monkeypatch.setattr("attnreg._compile.model.inductor", lambda module, inputs: module.forward)
-    model, expected = case(family)
-    with Engine(model, fit=(PROMPTS, NEW), compile=True, strict=True, **LIMITS) as engine:
-        result = engine.generate(PROMPTS, max_new_tokens=NEW)
-        assert engine.runner.stats.compiled_steps == sum(result.steps.values())
-    assert result.token_ids == expected
-
-
 def test_jamba_s_prompt_goes_through_its_projections_at_once():
     model, rows = tiny_model("jamba"), []
     model.model.layers[0].mamba.in_proj.register_forward_pre_hook(
