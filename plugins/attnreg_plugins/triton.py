@@ -90,7 +90,7 @@ def attnreg_unavailable(config: Config) -> str | None:
     if config.device.platform != "cpu":
         return None
     if config.dtype == "bfloat16":
-        return "Triton's interpreter, which runs it on the CPU, cannot compute in bfloat16"
+        return "on the CPU, Triton's interpreter cannot compute in bfloat16; try float32"
     if Version(triton.__version__).release < (3, 7):
         return "the interpreter, which runs it on the CPU, needs Triton 3.7: pip install -U triton"
     return None

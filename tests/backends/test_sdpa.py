@@ -104,6 +104,7 @@ def test_padded_keys_hold_nothing_from_an_earlier_call(operators):
 
 
 def test_it_takes_the_prefills_of_another_backend(operators):
+    pytest.importorskip("triton", minversion="3.7")
     device = replace(attnreg.Device.named("h100"), sm_count=4)  # each program is interpreted
     backends = {"backend": "triton", "prefill_backend": "sdpa"}
     engine = engine_for(device=device, decode_sizes=[2], max_seqs=2, **backends)
