@@ -5,14 +5,15 @@ from typing import Annotated, Any
 import typer
 
 from attnreg._cli.explain import read_model
-from attnreg._cli.options import Json, with_config_options_except
+from attnreg._cli.options import Json, with_config_options
 from attnreg._cli.output import note, quietly, show, show_table
+from attnreg._errors import ConfigError
 from attnreg._registry.registry import Registry
 from attnreg._resolver.explain import describe_spec
 from attnreg._resolver.measurements import Measurements, Timing, Untimed
 
 
-@with_config_options_except("backend", "prefill_backend")
+@with_config_options
 def bench(
     model: Annotated[str, typer.Argument(help="A hub id, a folder or a config's JSON file.")],
     only: Annotated[
@@ -22,6 +23,8 @@ def bench(
     **options: Any,
 ) -> None:
     """Time each backend that can run here on a model's layers. Exits 1 if one of them fails."""
+    if options.keys() & {"backend", "prefill_backend"}:
+        raise ConfigError("bench times every backend; to time only some, name each with --only")
     with quietly():
         registry = Registry.discover()
         names = [registry[name].name for name in only or ()]

@@ -99,10 +99,6 @@ def with_these_config_options(*names: str) -> Callable[[Callable[..., None]], Ca
     return functools.partial(_with_flags, names)
 
 
-def with_config_options_except(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    return with_these_config_options(*(each for each in _CONFIG_OPTIONS if each not in names))
-
-
 def _with_flags(names: tuple[str, ...], command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
