@@ -38,9 +38,12 @@ def test_inductors_pieces_are_what_is_replayed(family, monkeypatch):
     with Engine(model, fit=(PROMPTS, 6), **OPTIONS) as engine:
         runs, stats, started = compiler.runs, engine.runner.stats, dynamo_compiles()
         result = engine.generate(PROMPTS, max_new_tokens=6)
-        calls = {"full": 1, "state": 2}  # a Mamba layer's convolution, and then its scan
-        pieces = 1 + sum(len(g.layers) * calls[g.spec.kind] for g in engine.plan.groups)
-        assert compiler.runs - runs == pieces * sum(result.steps.values())
+        # Some releases of transformers compute between a Mamba layer's convolution and its scan.
+        pieces = {
+            1 + sum(len(g.layers) * splits[g.spec.kind] for g in engine.plan.groups)
+            for splits in ({"full": 1, "state": 1}, {"full": 1, "state": 2})
+        }
+        assert (compiler.runs - runs) / sum(result.steps.values()) in pieces
         engine.runner.verify()
     assert result.token_ids == greedy(model, PROMPTS, 6)
     assert [bool(count) for count in result.steps.values()] == [True, True, False]
