@@ -3,7 +3,7 @@
 from contextlib import closing
 
 import torch
-from recording import record
+from recording import new_pool, record
 from tiny_transformer import DEVICE, DTYPE, LAYERS, MAX_SEQ_LEN, VOCAB, Transformer
 
 import attnreg
@@ -16,10 +16,11 @@ class Graphs:
         self.model, self.runtime, self.graphs = model, runtime, {}
         tokens = runtime.plan.config.step_tokens
         self.token_ids = torch.zeros(tokens, dtype=torch.int64, device=DEVICE)
+        pool = new_pool()
         for key in runtime.keys:
             step = runtime.prepare_capture(key)
             runtime.load(step)  # runs the backends' capture hooks
-            self.graphs[key] = record(lambda step=step: self.forward(step))
+            self.graphs[key] = record(lambda step=step: self.forward(step), pool)
 
     def forward(self, step):
         with self.runtime.forward(step):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import torch
-from recording import record
+from recording import new_pool, record
 from tiny_transformer import DEVICE, DTYPE, HEAD_DIM, KV_HEADS, LAYERS, VOCAB, Transformer
 
 import attnreg
@@ -47,10 +47,10 @@ class Engine:
         self.seq_lens = torch.zeros(MAX_SEQS, dtype=torch.int32, device=DEVICE)
         self.page_table = torch.zeros(MAX_SEQS, PAGES_EACH, dtype=torch.int32, device=DEVICE)
 
-        self.graphs = {}
+        self.graphs, pool = {}, new_pool()
         for size in DECODE_SIZES:
             attention.load(self.lay_out([], size, decode=True), captured=True)
-            self.graphs[size] = record(lambda size=size: self.forward(size))
+            self.graphs[size] = record(lambda size=size: self.forward(size), pool)
 
     def lay_out(self, requests, size, decode):
         """Write a step into the buffers, padded to `size` tokens."""

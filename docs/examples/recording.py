@@ -5,15 +5,18 @@ from tiny_transformer import DEVICE
 
 import attnreg
 
-POOL = torch.cuda.graph_pool_handle() if DEVICE == "cuda" else None
+
+def new_pool():
+    """Memory for one engine's graphs. Once they are all gone, torch cannot use it for others."""
+    return torch.cuda.graph_pool_handle() if DEVICE == "cuda" else None
 
 
-def record(function):
+def record(function, pool):
     """A graph of `function()`, and the tensor in which each replay leaves its result."""
     function()  # kernels cannot be compiled during a capture, so warm up
     if DEVICE == "cuda":
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=POOL):
+        with torch.cuda.graph(graph, pool=pool):
             output = function()
         return graph, output
     driver = attnreg.RecordedDriver()

@@ -31,7 +31,8 @@ def test_long_and_short_requests_replay_rightly(spec, dtype):
 def test_groups_of_requests_read_their_prefixes_together(drafts, page_size):
     limits = {"max_seqs": 48, "max_seq_len": 2048, "page_size": page_size, "decode_sizes": [192]}
     options = {"backend": "triton", "dtype": "bfloat16", "speculative_tokens": drafts, **limits}
-    engine = Engine([heads(32, 8, 128)], device=Device.detect(), mode="FULL_DECODE_ONLY", **options)
+    options |= {"max_tokens": 2048, "mode": "FULL_DECODE_ONLY"}
+    engine = Engine([heads(32, 8, 128)], device=Device.detect(), **options)
     engine.step({"a": 1500, "b": 500, "alone": 40})
     for number in range(40):
         engine.fork(*(("a", number, 1488) if number % 4 else ("b", number, 480)))
