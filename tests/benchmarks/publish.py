@@ -71,6 +71,7 @@ CASES = {
 
 
 def duration(us):
+    us = float(f"{us:.3g}")  # so that 999.9 ms is written as a second
     scale, unit = (1e6, "s") if us >= 1e6 else (1e3, "ms") if us >= 1e3 else (1, "µs")
     return f"{us / scale:#.3g}".rstrip(".") + f" {unit}"
 
