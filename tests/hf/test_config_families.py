@@ -44,7 +44,8 @@ def test_published_layers(name):
         assert spec.window == (answer["window"] if spec.kind == local else None)
         assert spec.latent == (Latent(512, 64) if "mla" in answer else None)
         assert spec.sinks == name.startswith("gpt-oss")
-        assert bool(spec.needs) == (name == "DeepSeek-V3.2.json")
+        assert bool(spec.indexer) == (name == "DeepSeek-V3.2.json")
+        assert not spec.needs
 
 
 @published
