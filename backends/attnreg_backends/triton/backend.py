@@ -82,8 +82,8 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
         )
         follows_write = extras.writes and not new and step.shape.tokens > 0
         for each in metadata:
-            own = operands._replace(follows_write=follows_write and each is metadata[0])
-            each.run(step, own, always_merge=_is_warm_up(step))
+            each.run(step, operands, always_merge=_is_warm_up(step), follows_write=follows_write)
+            follows_write = False
 
     def _attention(self, tiling: Tiling) -> Attention:
         config, device = self.context.config, self.context.driver.device

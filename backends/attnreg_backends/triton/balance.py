@@ -32,7 +32,8 @@ class DecodeList(WorkList):
     ) -> None:
         super().__init__(tiling, spec, config, device)
         self.shares = torch.zeros(tiling.target + 1, dtype=torch.int32, device=device)
-        self._groups = torch.zeros((tiling.sharers, GROUP_FIELDS), dtype=torch.int32, device=device)
+        self._sharers = tiling.sharers(config)
+        self._groups = torch.zeros((self._sharers, GROUP_FIELDS), dtype=torch.int32, device=device)
 
     def may_split(self, shape: StepShape) -> bool:
         return shape.max_seq_len + self.tiling.start_cost > 2 * self.tiling.slack
@@ -43,7 +44,7 @@ class DecodeList(WorkList):
     def build(self, step: Step, page_size: int) -> None:
         tiling, device, requests = self.tiling, step.device, step.shape.requests
         prefix, may_share = tiling.prefix, False
-        if prefix and 2 <= requests <= tiling.sharers:
+        if prefix and 2 <= requests <= self._sharers:
             may_share = step.shape.max_seq_len > prefix.least_span
         if may_share:
             self.find_groups(step, page_size)
@@ -62,7 +63,7 @@ class DecodeList(WorkList):
         )
 
     def find_groups(self, step: Step, page_size: int) -> None:
-        if (prefix := self.tiling.prefix) and step.shape.requests <= self.tiling.sharers:
+        if (prefix := self.tiling.prefix) and step.shape.requests <= self._sharers:
             find_groups(self._groups, step, page_size, prefix.least_span)
 
 
@@ -85,8 +86,9 @@ def _balance(
     """
     await_inputs(OVERLAP)
     own, batch = tl.program_id(0), (lengths, (found, may_share != 0), requests)
-    prefix_work, allowed, prefix_items, prefix_programs = _divide(batch, R, T)
-    load, is_aligned = _load(batch, T.target - prefix_programs, R, T)
+    work, real_requests, prefix_work = _totals(batch, R, T)
+    allowed, prefix_items, prefix_programs = _divide(batch, work, prefix_work, R, T)
+    load, is_aligned = _load(batch, work, real_requests, T.target - prefix_programs, R, T)
     _, _, own_cost, own_leader, own_prefix, own_led = _measure(batch, own, R, T)
 
     # Items go in the order of the requests. Split tiles and their slots go group by group.
@@ -96,7 +98,7 @@ def _balance(
     for start in range(0, requests, _BLOCK):
         other = start + tl.arange(0, _BLOCK)
         _low, high, cost, leader, prefix, led = _measure(batch, other, R, T)
-        room = tl.where(is_aligned, _aligned_room(cost, high, load, T), cost)
+        room = _room(cost, high, load, is_aligned, T)
         first, parts = _programs_of(place + tl.cumsum(room, 0) - room, room, load, T)
         shared = _prefix_parts(prefix, prefix_work, allowed, T)
         slots = tl.where(parts + shared > 1, parts + shared, 0)
@@ -134,34 +136,34 @@ def _balance(
 
 
 @triton.jit
-def _divide(batch, R: tl.constexpr, T: tl.constexpr):
-    """The prefixes' work, the programs that they may have, their items and their programs."""
+def _totals(batch, R: tl.constexpr, T: tl.constexpr):
+    """The requests' own work, how many of them are not padding, and the prefixes' work."""
     work, prefix_work = tl.zeros((_BLOCK,), tl.int64), tl.zeros((_BLOCK,), tl.int64)
+    real = tl.zeros((_BLOCK,), tl.int32)
     for start in range(0, batch[2], _BLOCK):
-        _low, _high, cost, _leader, prefix, led = _measure(
-            batch, start + tl.arange(0, _BLOCK), R, T
-        )
+        _low, high, cost, _leader, prefix, led = _measure(batch, start + tl.arange(0, _BLOCK), R, T)
         work += cost
+        real += (high > 0).to(tl.int32)
         prefix_work += led.to(tl.int64) * (prefix + T.start_cost)
-    own_work, shared_work = tl.maximum(tl.sum(work), 1), tl.sum(prefix_work)
-    allowed = tl.cdiv(shared_work * T.target, own_work + shared_work)
+    return tl.sum(work), tl.sum(real), tl.sum(prefix_work)
+
+
+@triton.jit
+def _divide(batch, work, prefix_work, R: tl.constexpr, T: tl.constexpr):
+    """The programs that the prefixes may have, their items, and the programs that they take."""
+    allowed = tl.cdiv(prefix_work * T.target, tl.maximum(work, 1) + prefix_work)
     allowed = tl.minimum(allowed, T.target - 1).to(tl.int32)
 
     prefix_items = 0
     for start in range(0, tl.where(allowed > 0, batch[2], 0), _BLOCK):
         measured = _measure(batch, start + tl.arange(0, _BLOCK), R, T)
-        prefix_items += tl.sum(measured[5] * _prefix_parts(measured[4], shared_work, allowed, T))
-    return shared_work, allowed, prefix_items, tl.minimum(prefix_items, allowed)
+        prefix_items += tl.sum(measured[5] * _prefix_parts(measured[4], prefix_work, allowed, T))
+    return allowed, prefix_items, tl.minimum(prefix_items, allowed)
 
 
 @triton.jit
-def _load(batch, programs, R: tl.constexpr, T: tl.constexpr):
+def _load(batch, work, requests, programs, R: tl.constexpr, T: tl.constexpr):
     """The distance between cuts for so many programs, and whether the requests are aligned."""
-    work, requests = tl.full((), 0, tl.int64), 0
-    for start in range(0, batch[2], _BLOCK):
-        measured = _measure(batch, start + tl.arange(0, _BLOCK), R, T)
-        work += tl.sum(measured[2])
-        requests += tl.sum((measured[1] > 0).to(tl.int32))
     # Where slightly fewer programs divide the requests evenly, equal lengths need no cuts.
     even = tl.cdiv(requests, tl.maximum(tl.cdiv(requests, programs), 1))
     used = tl.where((requests > programs) & (even * 10 >= programs * 9), even, programs)
@@ -173,7 +175,7 @@ def _load(batch, programs, R: tl.constexpr, T: tl.constexpr):
     rooms = 0 * loads
     for start in range(0, tl.where(requests <= programs, batch[2], 0), _BLOCK):
         measured = _measure(batch, start + tl.arange(0, _BLOCK)[None, :], R, T)
-        rooms += tl.sum(_aligned_room(measured[2], measured[1], loads[:, None], T), 1)
+        rooms += tl.sum(_room(measured[2], measured[1], loads[:, None], True, T), 1)
     fits = (rooms <= loads * programs) & (requests <= programs)
     least = tl.min(tl.where(fits, loads, load + spared + 1))
     is_aligned = least <= load + spared
@@ -181,9 +183,10 @@ def _load(batch, programs, R: tl.constexpr, T: tl.constexpr):
 
 
 @triton.jit
-def _aligned_room(cost, length, load, T: tl.constexpr):
-    """A request's cost in whole loads. Padding, which has no length, may share a program."""
-    return tl.where(length > 0, tl.maximum(tl.cdiv(cost - T.slack, load), 1) * load, cost)
+def _room(cost, length, load, is_aligned, T: tl.constexpr):
+    """An aligned request takes whole loads. Padding, which has no length, may share a program."""
+    whole_loads = tl.maximum(tl.cdiv(cost - T.slack, load), 1) * load
+    return tl.where((length > 0) & is_aligned, whole_loads, cost)
 
 
 @triton.jit
@@ -232,7 +235,7 @@ def _list_request(batch, request, cuts, shared, places, R: tl.constexpr, T: tl.c
     first_token = tl.load(batch[0][0] + request)
     query_len = tl.load(batch[0][0] + request + 1) - first_token
     table_row = tl.where(seq_len > 0, request, 0)  # padding may have none, and reads no key
-    room = tl.where(is_aligned, _aligned_room(cost, seq_len, load, T), cost)
+    room = _room(cost, seq_len, load, is_aligned, T)
     first, parts = _programs_of(place, room, load, T)
     slots = parts + shared
     for start in range(0, parts * T.request_tiles, _BLOCK):

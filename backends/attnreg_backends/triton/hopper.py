@@ -203,8 +203,8 @@ def _copy(
             _mark_full(v_ring, stage, L.limit > 0)
             block += 1
         done, item = done + 1, read_row(items + gl.minimum(index, count - 1) // L.kv_heads * FIELDS)
+    gdc_wait()  # a program that drew no item has not waited yet
     # Let in earlier, the next kernel's programs would crowd onto the few idle multiprocessors.
-    gdc_wait()
     gdc_launch_dependents()
     _announce(drawn, drawn_ring, done, index)
     async_copy.commit_group()

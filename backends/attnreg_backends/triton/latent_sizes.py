@@ -36,7 +36,7 @@ def workspace_bytes(config: Config, spec: AttentionSpec) -> int:
         scratch = max(scratch, sparse_workspace_bytes(config, spec))
     if not expands(config, spec):
         return scratch
-    partials = 4 * prompt_tiling(config, spec).partial_floats(expanded(config, spec)[1])
+    partials = 4 * prompt_tiling(config, spec).partial_floats(*expanded(config, spec))
     return max(scratch, partials) + expansion_bytes(config, spec)
 
 

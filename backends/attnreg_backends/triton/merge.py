@@ -1,15 +1,26 @@
 """Joining the parts of the tiles that were split."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
 from attnreg_backends.triton import softmax
-from attnreg_backends.triton.launch import await_inputs
-from attnreg_backends.triton.schedule import FIELDS, read_row
+from attnreg_backends.triton.launch import await_inputs, launch
+from attnreg_backends.triton.layer import Layer
+from attnreg_backends.triton.schedule import FIELDS, WorkList, read_row
 
 _ELEMENTS = tl.constexpr(8192)
 _STRIP = tl.constexpr(8)
-COLUMNS = tl.constexpr(128)
+_COLUMNS = tl.constexpr(128)
+
+
+def merge_parts(
+    work: WorkList, tiles: int, outputs: Any, rows: int, layer: Layer, sm_count: int
+) -> None:
+    """At most `tiles` were split by the kernel that was launched last."""
+    pieces = tiles * layer.kv_heads * rows * -(-layer.value_block // _COLUMNS.value)
+    launch(merge, max(1, min(pieces, 3 * sm_count)), work.table, outputs, rows, layer, work.tiling)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -18,7 +29,7 @@ def merge(table, outputs, rows, L: tl.constexpr, T: tl.constexpr, OVERLAP: tl.co
     await_inputs(OVERLAP)
     tiles, most_parts = tl.load(table + 1), tl.load(table + 3)
     # Single rows suit tiles of many parts, and strips suit many tiles. Rounds of loads decide.
-    narrow: tl.constexpr = min(L.value_block, COLUMNS)
+    narrow: tl.constexpr = min(L.value_block, _COLUMNS)
     deep: tl.constexpr = _ELEMENTS // narrow
     strip: tl.constexpr = _STRIP if T.slot_rows > _STRIP // 2 else _STRIP // 2
     shallow: tl.constexpr = max(1, _ELEMENTS // L.value_block // strip)

@@ -8,7 +8,7 @@ from attnreg import AttentionSpec, KVCache, Step
 from attnreg_backends.triton.attend import attend
 from attnreg_backends.triton.launch import launch
 from attnreg_backends.triton.layer import Layer, layer_of
-from attnreg_backends.triton.merge import COLUMNS, merge
+from attnreg_backends.triton.merge import merge_parts
 from attnreg_backends.triton.schedule import WorkList
 from attnreg_backends.triton.tiling import ceil_power_of_2
 from attnreg_backends.triton.write import cache_argument, new_argument
@@ -26,7 +26,6 @@ class Operands(NamedTuple):
         rests: The last columns of the keys, where `cache.keys` holds only the first.
         new: In a decode, the keys and values that the kernel is to store before it attends.
         slopes: `[heads]` in float32, for ALiBi.
-        follows_write: Whether the kernel that was launched last is `write_kv`'s.
     """
 
     query: torch.Tensor
@@ -37,7 +36,6 @@ class Operands(NamedTuple):
     rests: torch.Tensor | None = None
     new: tuple[torch.Tensor, torch.Tensor] | None = None
     slopes: torch.Tensor | None = None
-    follows_write: bool = False
 
 
 class _Outputs(NamedTuple):
@@ -61,13 +59,16 @@ class Attention:
         self, work: WorkList, spec: AttentionSpec, workspace: torch.Tensor, sm_count: int
     ) -> None:
         self.work, self._spec, self._sm_count = work, spec, sm_count
-        floats = workspace[: 4 * work.tiling.partial_floats(spec)].view(torch.float32)
+        floats = workspace[: 4 * work.partial_floats].view(torch.float32)
         rows = len(floats) // (spec.value_dim + 1)
         self._scratch = floats[:-rows], floats[-rows:]
 
-    def run(self, step: Step, operands: Operands, *, always_merge: bool = False) -> None:
+    def run(
+        self, step: Step, operands: Operands, *, always_merge: bool, follows_write: bool = False
+    ) -> None:
+        """`follows_write` says that the kernel that was launched last is `write_kv`'s."""
         work, tiling, shape = self.work, self.work.tiling, step.shape
-        query, cache, out, sinks, lse, rests, new, slopes, follows_write = operands
+        query, cache, out, sinks, lse, rests, new, slopes = operands
         layer = layer_of(self._spec, cache, rests)
         trees = (step.tree_mask, step.device.positions) if tiling.tree else (None, None)
         outputs = _Outputs(out, lse, sinks, *self._scratch, slopes, work.lookahead(step), *trees)
@@ -93,10 +94,8 @@ class Attention:
 
         if work.may_split(shape) or always_merge:
             rows = min(tiling.slot_rows, shape.max_query_len * layer.group)
-            units = min(work.max_tiles(shape), tiling.split_tiles) * layer.kv_heads * rows
-            units *= -(-layer.value_block // COLUMNS.value)
-            programs = max(1, min(units, 3 * self._sm_count))
-            launch(merge, programs, work.table, outputs, rows, layer, tiling)
+            tiles_split = min(work.max_tiles(shape), work.split_tiles)
+            merge_parts(work, tiles_split, outputs, rows, layer, self._sm_count)
 
     def _run_persistent(self, items: int, arguments: tuple[Any, ...], layer: Layer) -> None:
         from attnreg_backends.triton.hopper import REGISTERS, attend_hopper

@@ -53,14 +53,15 @@ class WorkList:
         *,
         context_only: bool = False,
     ) -> None:
-        self.tiling = tiling
+        self.tiling, self.split_tiles = tiling, tiling.split_tiles(config)
+        self.partial_floats = tiling.partial_floats(config, spec)
         self._rule = Rule(
             spec.num_heads // spec.cache_heads, spec.window or 0, spec.chunked, context_only
         )
         self._has_spans = spec.spans
         rows = work_list_rows(tiling, config, spec)
         self.table = torch.zeros((rows, ITEM_FIELDS), dtype=torch.int32, device=device)
-        self.items = self.table[1 + tiling.split_tiles :]
+        self.items = self.table[1 + self.split_tiles :]
 
     def max_tiles(self, shape: StepShape) -> int:
         tiling, group = self.tiling, self._rule.group

@@ -27,6 +27,8 @@ _BYTES_IN_FLIGHT = 128 * 1024
 class Tiling:
     """How one class of requests is cut into work items.
 
+    Kernels are compiled for each tiling, so it holds no size that follows the config's limits.
+
     Attributes:
         rows: Query rows a tile. A row is one token's one head; a tile's rows share a KV head.
         keys: Keys a step of the inner loop.
@@ -39,7 +41,6 @@ class Tiling:
         start_cost: For decodes, the keys that a program could read while it starts an item.
         tree: If it takes trees of drafts, the most tokens in one.
         prefix: The tiles for a prefix that requests share, if those are looked for.
-        sharers: The most requests among which they are.
         fallback: Set for Hopper's persistent kernel: the tiles for rows that it cannot copy.
         registers: What a thread may use, if that is not left to the compiler.
         query_stages: How many items' queries the persistent kernel holds.
@@ -58,7 +59,6 @@ class Tiling:
     start_cost: int = 0
     tree: int = 0
     prefix: "Tiling | None" = None
-    sharers: int = 0
     fallback: "Tiling | None" = None
     registers: int = 0
     query_stages: int = 1
@@ -68,14 +68,18 @@ class Tiling:
         """In a decode, no cut is nearer than this to a request's end."""
         return self.least_span * 3 // 4
 
-    @property
-    def split_tiles(self) -> int:
-        """The most tiles that can need merging."""
-        return (self.target + self.sharers) * self.request_tiles or self.target // 2
+    def sharers(self, config: Config) -> int:
+        """The most requests among which shared prefixes are looked for."""
+        requests = config.max_seqs + bool(config.speculative_tokens)  # a ragged decode has a filler
+        return min(requests, MOST_SHARERS) if self.prefix else 0
 
-    def partial_floats(self, spec: AttentionSpec) -> int:
+    def split_tiles(self, config: Config) -> int:
+        """The most tiles that can need merging."""
+        return (self.target + self.sharers(config)) * self.request_tiles or self.target // 2
+
+    def partial_floats(self, config: Config, spec: AttentionSpec) -> int:
         """Room for each part's output and log-sum."""
-        slots = 2 * (self.target + self.sharers) * self.request_tiles or self.target
+        slots = 2 * self.split_tiles(config) if self.request_tiles else self.target
         rows = slots * self.slot_rows + (self.target * self.prefix.rows if self.prefix else 0)
         return rows * spec.cache_heads * (spec.value_dim + 1)
 
@@ -115,13 +119,10 @@ def tilings(config: Config, spec: AttentionSpec) -> Tilings:
         long = fit.persistent(long) or long
     boundary = max(config.query_len, short.rows // group)
     short = replace(short, longest=boundary, tree=config.query_len * config.tree_drafts)
-    mixed = (replace(long, shortest=boundary + 1), short)
-    return Tilings(
-        tuple(_for_decodes(*each, config, spec) for each in decodes),
-        (long,)
-        if long.fallback and not short.tree
-        else mixed,  # the persistent kernel takes no tree
-    )
+    mixed: tuple[Tiling, ...] = (replace(long, shortest=boundary + 1), short)
+    if long.fallback and not short.tree:  # the persistent kernel takes any request but a tree
+        mixed = (long,)
+    return Tilings(tuple(_for_decodes(*each, config, spec) for each in decodes), mixed)
 
 
 def _for_decodes(tiling: Tiling, prefix: Tiling, config: Config, spec: AttentionSpec) -> Tiling:
@@ -142,30 +143,29 @@ def _for_decodes(tiling: Tiling, prefix: Tiling, config: Config, spec: Attention
     # A prefix's tile must hold at least two requests.
     if min(config.max_seqs, tiling.target, prefix.rows // rows) < 2 or tiles > 1:
         return tiling
-    requests = config.max_seqs + bool(config.speculative_tokens)  # a ragged decode has a filler
-    return replace(tiling, prefix=prefix, sharers=min(requests, MOST_SHARERS))
+    return replace(tiling, prefix=prefix)
 
 
 def workspace_bytes(config: Config, spec: AttentionSpec) -> int:
     """The tilings run in turn, so they share their scratch memory."""
     decodes, mixed = tilings(config, spec)
-    return 4 * max(tiling.partial_floats(spec) for tiling in decodes + mixed)
+    return 4 * max(tiling.partial_floats(config, spec) for tiling in decodes + mixed)
 
 
 def work_list_rows(tiling: Tiling, config: Config, spec: AttentionSpec) -> int:
     """Room for the counts, the split tiles, their parts, and the largest step's tiles."""
     if tiling.request_tiles:
-        items = (config.max_seqs + 1 + tiling.target + tiling.sharers) * tiling.request_tiles
+        items = (config.max_seqs + 1) * tiling.request_tiles + tiling.split_tiles(config)
     else:
         rows = config.step_tokens * (spec.num_heads // spec.cache_heads)
         items = config.max_seqs + 1 + tiling.target + rows // tiling.rows
-    return 1 + tiling.split_tiles + items
+    return 1 + tiling.split_tiles(config) + items
 
 
 def metadata_bytes(config: Config, spec: AttentionSpec) -> int:
     decodes, mixed = tilings(config, spec)
     rows = sum(work_list_rows(each, config, spec) for each in decodes + mixed)
-    beside = sum(GROUP_FIELDS * each.sharers + each.target + 1 for each in decodes)
+    beside = sum(GROUP_FIELDS * each.sharers(config) + each.target + 1 for each in decodes)
     return 4 * (ITEM_FIELDS * rows + beside)
 
 
