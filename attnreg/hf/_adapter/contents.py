@@ -12,6 +12,7 @@ from torch._dynamo import OptimizedModule
 # The first two have no bearing on a forward pass in evaluation mode. The rest are listed by entry.
 _SKIPPED = {"training", "generation_config", "_modules", "_parameters", "_buffers"}
 _WHOLE = (torch.Tensor, Enum, Logger, type, FunctionType, MethodType, ModuleType)
+_CONTAINERS = (dict, list, tuple, set)
 
 
 def contents(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
@@ -20,12 +21,16 @@ def contents(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     pending: list[tuple[str, Any]] = [("", model)]
     while pending:
         name, value = pending.pop()
-        if not isinstance(value, dict | list | tuple | set):
+        if not isinstance(value, _CONTAINERS):
             yield name, value
         if id(value) not in seen and (parts := _parts(value)):
             seen.add(id(value))
             prefix = f"{name}." if name else ""
-            pending += [(f"{prefix}{key}", part) for key, part in reversed(parts.items())]
+            pending += [
+                (f"{prefix}{key}", part)
+                for key, part in reversed(parts.items())
+                if not isinstance(part, _CONTAINERS) or part  # most are empty tables of hooks
+            ]
 
 
 def _parts(value: Any) -> dict[Any, Any] | None:
