@@ -36,6 +36,11 @@ def test_a_built_in_backend_passes(backend, case):
     case.test(save_to=os.environ.get("ATTNREG_SAVE_REPORTS"))
 
 
+def test_a_report_says_that_it_ran_on_hardware():
+    report = check(ReferenceBackend)
+    assert (report.passed, report.ran_on) == (True, kit.RanOn.HARDWARE)
+
+
 def test_a_read_back_is_caught():
     class InEagerSteps(ReadsLengthsBack):
         def eager(self, step):
