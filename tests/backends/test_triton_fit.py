@@ -1,12 +1,14 @@
 """The kernels compile for other GPUs and fit their shared memory. Nothing is run."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from attnreg import Latent
+from attnreg import Config, Indexer, Latent
+from attnreg_backends.triton.tiling import tilings
 from tests.backends.triton_cases import heads
 
 pytest.importorskip("triton")
@@ -33,6 +35,27 @@ def test_hoppers_own_kernel_fits_with_keys_wider_than_values():
     kernels = compile_kernels(spec, "h100", only=only, kv_dtype="fp8", max_seqs=1)
     assert "attend_hopper" in {kernel.name for kernel in kernels}
     assert max(kernel.metadata.shared for kernel in kernels) <= 227 * 1024
+
+
+def test_sparse_kernels_touch_no_key_before_the_last_kernel_is_done():
+    indexer, names = Indexer(num_heads=16, head_dim=32, top_k=32), {"_score", "_attend"}
+    spec = heads(16, 16, 48, latent=Latent(32, 16), indexer=indexer)
+    kernels = compile_kernels(spec, "h100", only=names, max_seq_len=64)
+    assert {kernel.name for kernel in kernels} == names
+    for kernel in kernels:
+        # Older releases of Triton write the wait as assembly.
+        *_, before, after = re.split(
+            "griddepcontrol.wait|grid_dependency_wait", kernel.asm["ttgir"]
+        )
+        assert "tt.load" in before
+        for operation in ("async_copy_global_to_local", "tt.store"):
+            assert (operation in before, operation in after) == (False, True)
+
+
+def test_other_limits_need_no_other_kernels():
+    small = Config(device="h100", max_seqs=4, max_tokens=64, max_seq_len=128)
+    large = Config(device="h100", max_seqs=512, max_tokens=8192, max_seq_len=2**17)
+    assert tilings(small, heads(32, 8, 128)) == tilings(large, heads(32, 8, 128))
 
 
 def test_interpreting_first_does_not_break_compiling_for_hopper():

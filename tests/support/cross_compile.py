@@ -9,8 +9,7 @@ from triton.backends.compiler import GPUTarget
 
 from attnreg import Device, RecordedDriver, Recurrence
 from attnreg_backends.triton import launch, run
-from tests.support import recurrent
-from tests.support.toy import Engine
+from tests.support import features, recurrent, toy
 
 
 def targeting(device):
@@ -64,5 +63,6 @@ def compile_kernels(spec, device, steps=(), only=None, **options):
             for batch in steps:
                 engine.runner.run(batch, x=engine.layer.draw(sum(batch.query_lens)))
         else:
-            Engine([spec], device=device, backend="triton", runner=runner, **options)
+            engine = features.Engine if spec.indexer else toy.Engine
+            engine([spec], device=device, backend="triton", runner=runner, **options)
     return list(kernels.values())

@@ -107,7 +107,6 @@ def _score(
     OVERLAP: tl.constexpr,
 ):
     """One part of one token's keys. Neighbouring programs of a prompt read the same part."""
-    await_inputs(OVERLAP)
     row, part = tl.program_id(0) % rows, tl.program_id(0) // rows
     token = (first + row).to(tl.int64)
     length, request = visible_keys(known, token), tl.load(known[2] + token)
@@ -115,6 +114,7 @@ def _score(
     span = tl.maximum(blocks, _LEAST_BLOCKS) * S.keys
     low, high = part * span, tl.minimum((part + 1) * span, length)
     if length <= S.top_k or low >= high:
+        await_inputs(OVERLAP)
         return
 
     query, token_stride, head_stride, weights, weight_stride = queries
@@ -128,6 +128,7 @@ def _score(
     scores += row.to(tl.int64) * width
 
     next_page = tl.load(pages + tl.minimum(low + lane, high - 1) // PAGE)
+    await_inputs(OVERLAP)  # the last kernel stores the new keys, or reads the last round's scores
     for start in range(low, high, S.keys):
         offset = tl.minimum(start + lane, high - 1) % PAGE
         key = keys + (next_page.to(tl.int64) * page_stride + offset.to(tl.int64) * key_stride)
@@ -152,9 +153,9 @@ def _choose(scores, places, width, first, known, out, S: tl.constexpr, OVERLAP: 
     Each lane keeps the best score that falls to it. The k-th of those is a floor for the k-th of
     all, and usually so close to it that the scores above it fit in registers for the exact search.
     """
-    await_inputs(OVERLAP)
     row = tl.program_id(0).to(tl.int64)
     length, lane = visible_keys(known, first + row), tl.arange(0, S.lanes)
+    await_inputs(OVERLAP)
     scores, places, out = scores + row * width, places + row * width, out + (first + row) * S.top_k
     if length <= S.top_k:
         tl.store(out + lane, tl.where(lane < length, lane, -1), mask=lane < S.top_k)

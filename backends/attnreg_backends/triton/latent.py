@@ -130,9 +130,7 @@ class SparseBackend(TritonBackend):
     def _forward_sparse(
         self, metadata: Any, step: Step, call: AttentionCall, extras: AttentionExtras
     ) -> None:
-        self.write(metadata, step, call)
-        scale = float(self.spec.softmax_scale)
-        attend_sparse(step, call, extras, self._requests, self._parts, self._gathering, scale)
+        attend_sparse(step, call, extras, self._requests, self._parts, self._gathering, self.spec)
 
     def _is_dense(self, step: Step) -> bool:
         return step.shape.max_seq_len <= self._gathering.top_k

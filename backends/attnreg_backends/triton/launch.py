@@ -31,7 +31,11 @@ def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **option
 
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
-    """Every kernel's first line: it may have started while the last one was still running."""
+    """Wait for the last kernel, which may still be running, and then let the next one start.
+
+    Every program must call it before it stores. Where the last kernel is known to call it too, all
+    that is older than that kernel is complete, and may be read first to hide the latency.
+    """
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()

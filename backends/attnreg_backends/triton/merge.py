@@ -25,8 +25,10 @@ def merge_parts(
 
 @triton.jit(do_not_specialize=["rows"])
 def merge(table, outputs, rows, L: tl.constexpr, T: tl.constexpr, OVERLAP: tl.constexpr):
-    """A fixed grid walks the split tiles, of which only the first `rows` rows can be in use."""
-    await_inputs(OVERLAP)
+    """A fixed grid walks the split tiles, of which only the first `rows` rows can be in use.
+
+    The work list is older than the attention kernel, so it is read while that still runs.
+    """
     tiles, most_parts = tl.load(table + 1), tl.load(table + 3)
     # Single rows suit tiles of many parts, and strips suit many tiles. Rounds of loads decide.
     narrow: tl.constexpr = min(L.value_block, _COLUMNS)
@@ -37,9 +39,10 @@ def merge(table, outputs, rows, L: tl.constexpr, T: tl.constexpr, OVERLAP: tl.co
     by_row = tl.cdiv(units * rows * (L.value_block // narrow), programs) + tl.cdiv(most_parts, deep)
     by_strip = tl.cdiv(units * tl.cdiv(rows, strip), programs) + tl.cdiv(most_parts, shallow)
     if by_row <= by_strip:
-        _merge_strips(table, outputs, tiles, rows, L, T, 1, narrow, deep)
+        _merge_strips(table, outputs, tiles, rows, L, T, 1, narrow, deep, OVERLAP)
     else:
-        _merge_strips(table, outputs, tiles, rows, L, T, strip, L.value_block, shallow)
+        _merge_strips(table, outputs, tiles, rows, L, T, strip, L.value_block, shallow, OVERLAP)
+    await_inputs(OVERLAP)  # a program that had no strip has not waited yet
 
 
 @triton.jit
@@ -53,6 +56,7 @@ def _merge_strips(
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     PARTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Each program takes `WIDTH` columns of `ROWS` rows, `PARTS` parts at a time."""
     strips = tl.cdiv(rows, ROWS)
@@ -68,6 +72,7 @@ def _merge_strips(
         # In a mixed step, most strips of a decode's tile are empty.
         parts = tl.where(first_row + unit % strips * ROWS < query_len * L.group, parts, 0)
 
+        await_inputs(OVERLAP)
         top, total = tl.full((ROWS,), softmax.NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
         weighted = tl.full((ROWS, WIDTH), 0, tl.float32)
         for start in range(0, parts, PARTS):

@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from attnreg import AttentionCall, AttentionExtras, Step
+from attnreg import AttentionCall, AttentionExtras, AttentionSpec, Step
 from attnreg_backends.triton.indexer import visible_keys
 from attnreg_backends.triton.launch import await_inputs, launch
 from attnreg_backends.triton.sparse_sizes import MOST_PARTS, Gathering
-from attnreg_backends.triton.write import head_scale, load_rows
+from attnreg_backends.triton.write import head_scale, load_rows, write_kv
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Stands for the logarithm of zero, and keeps a part that has no key free of NaN.
@@ -24,9 +24,13 @@ def attend_sparse(
     requests: torch.Tensor,
     partials: tuple[torch.Tensor, torch.Tensor],
     tiles: Gathering,
-    scale: float,
+    spec: AttentionSpec,
 ) -> None:
-    """A small step's tokens are each shared between programs, for which `partials` has room."""
+    """Store the step's latents and attend.
+
+    A small step's tokens are each shared between programs, for which `partials` has room.
+    """
+    write_kv(step, call, spec)
     keys, key_scale, tokens = call.cache.keys, call.cache.key_scale, step.shape.tokens
     units = tokens * tiles.tiles
     room = len(partials[1]) // tiles.rows
@@ -47,7 +51,7 @@ def attend_sparse(
         call.sinks,
         results,
         partials,
-        scale,
+        float(spec.softmax_scale),
         keys.shape[1],
         tiles,
         num_warps=tiles.warps,
@@ -78,7 +82,6 @@ def _attend(
     OVERLAP: tl.constexpr,
 ):
     """One tile of one token's heads, over one part of its chosen keys."""
-    await_inputs(OVERLAP)
     unit, part = tl.program_id(0) // parts, tl.program_id(0) % parts
     token, head = (unit // G.tiles).to(tl.int64), unit % G.tiles * G.rows + tl.arange(0, G.rows)
     length, request = visible_keys(known, token), tl.load(known[2] + token)
@@ -104,6 +107,7 @@ def _attend(
     page = tl.load(pages + position // PAGE, mask=position < length, other=0)
     offset = position % PAGE
     next_position = _positions(chosen, low + G.keys, high, length, G)
+    await_inputs(OVERLAP)  # the KV write came last, and changes only the cache
     for start in range(low, high, G.keys):
         key = keys + (page.to(tl.int64) * page_stride + offset.to(tl.int64) * key_stride)
         page, offset = tl.load(pages + next_position // PAGE), next_position % PAGE
