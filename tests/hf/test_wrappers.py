@@ -55,8 +55,9 @@ def test_a_compiled_model_runs_from_its_plain_code(compiled):
         lambda peft: lora(use_dora=True),
         lambda peft: lora(target_modules=["embed_tokens", "lm_head"], modules_to_save=["norm"]),
         lambda peft: peft.IA3Config(task_type="CAUSAL_LM", init_ia3_weights=False),
+        lambda peft: lora(layer_replication=[(0, 2), (1, 2)]),
     ],
-    ids=["lora", "dora", "ends", "ia3"],
+    ids=["lora", "dora", "ends", "ia3", "copied-layers"],
 )
 def test_an_adapter_in_the_layers_runs(config):
     model = with_adapter(tiny_model("llama"), config(pytest.importorskip("peft")))

@@ -12,7 +12,7 @@ from transformers.utils.generic import ModelOutput
 
 from attnreg._errors import ModelError
 from attnreg.hf._adapter.mixers import StateMixer, state_places
-from attnreg.hf._adapter.modules import intercept
+from attnreg.hf._adapter.modules import intercept, set_attention
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def run_baseline(model: Any, token_ids: torch.Tensor) -> Baseline:
                     mixers[module] = StateMixer(forward, value, keyword, layer)
         return output
 
-    model.config._attn_implementation = "eager"
+    set_attention(model, "eager")
     parts = [module for module in model.modules() if module is not model and module._modules]
     with intercept(parts, watch):
         logits = model(input_ids=token_ids[None], use_cache=True, return_dict=True).logits

@@ -22,7 +22,7 @@ from attnreg.hf._adapter.experts import choose_experts
 from attnreg.hf._adapter.host_reads import find_host_readers, reads_host
 from attnreg.hf._adapter.kernels import avoid_gpu_kernels
 from attnreg.hf._adapter.mixers import RecurrentCall, StateMixer
-from attnreg.hf._adapter.modules import clone, tensors
+from attnreg.hf._adapter.modules import clone, set_attention, tensors
 from attnreg.hf._adapter.positions import freeze_positions
 from attnreg.hf._adapter.probe import TOLERANCE, run_probe
 from attnreg.hf._adapter.recurrences import NamedMixer, name_mixer
@@ -199,6 +199,7 @@ class AdaptedModel:
                 f"{len(probe.calls)} calls to transformers' attention interface"
             )
         specs = {}
+        set_attention(self._model, attention.IMPLEMENTATION)
         for layer, call in zip(declared, probe.calls, strict=True):
             specs[layer] = attention_spec(self._names[call.module], call, declared[layer])
             attention.bind(call.module, layer, specs[layer])
@@ -207,7 +208,6 @@ class AdaptedModel:
         probe.check_tokens_stay_apart(self._names)
         for module, mixer in self._baseline.mixers.items():
             module.forward = self._named.get(module) or RecurrentCall(mixer.layer)
-        self._model.config._attn_implementation = attention.IMPLEMENTATION
         return with_kv_sources(specs, probe.calls)
 
     def _find_projections(self) -> dict[Any, indexers.Projection]:

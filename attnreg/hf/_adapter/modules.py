@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
+from transformers import PreTrainedConfig
 
 from attnreg._runner.verify import row_errors
 from attnreg.hf._adapter.contents import contents
@@ -49,6 +50,14 @@ def _compiled_methods(module: nn.Module) -> dict[str, Callable[..., Any]]:
         for name, each in functions.items()
         if innermost_fn(each) is not each
     }
+
+
+def set_attention(model: nn.Module, implementation: str) -> None:
+    """In each module's config: a layer that was copied, as PEFT copies some, has its own."""
+    configs = (vars(module).get("config") for module in model.modules())
+    for config in {id(each): each for each in configs}.values():
+        if isinstance(config, PreTrainedConfig):
+            config._attn_implementation = implementation
 
 
 def tensors(model: nn.Module) -> Iterator[torch.Tensor]:

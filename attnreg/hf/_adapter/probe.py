@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnreg._errors import ModelError
 from attnreg.hf._adapter.masks import marked_mask
-from attnreg.hf._adapter.modules import intercept, row_error
+from attnreg.hf._adapter.modules import intercept, row_error, set_attention
 
 IMPLEMENTATION = "attnreg_probe"
 TWINS = (2, 0, 3, 1)
@@ -63,7 +63,7 @@ class Probe:
 
 def run_probe(model: Any, body: nn.Module, mixers: Iterable[nn.Module], ids: torch.Tensor) -> Probe:
     positions = torch.tensor([[*range(len(TWINS)), *TWINS]], device=ids.device)
-    model.config._attn_implementation = IMPLEMENTATION
+    set_attention(model, IMPLEMENTATION)
     token = _calls.set(calls := list[ProbedCall]())
     try:
         with intercept(mixers, lambda _, forward, hidden_states, *args, **kwargs: hidden_states):
