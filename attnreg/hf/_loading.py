@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoTokenizer, logging
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    logging,
+)
 
 from attnreg._errors import AttnregError, ModelError, describe
 from attnreg.hf._configs.families import MISLABELLED
@@ -31,10 +40,11 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     with _loading(name):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            os.path.expanduser(name), dtype=dtype, trust_remote_code=False, output_loading_info=True
+        path = os.path.expanduser(name)
+        auto = _auto_class(AutoConfig.from_pretrained(path, trust_remote_code=False))
+        model, report = auto.from_pretrained(
+            path, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
-        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise ModelError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
         return model.to(device)
@@ -49,14 +59,22 @@ def random_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     with _loading(name):
         config = CONFIG_MAPPING[family].from_dict(record)
         with torch.device("meta"):
-            size = AutoModelForCausalLM.from_config(config, dtype=dtype).get_memory_footprint()
+            size = _auto_class(config).from_config(config, dtype=dtype).get_memory_footprint()
         if size > (memory := _memory(device)):
             raise ModelError(
                 f"{name} takes {size / 2**30:.0f} GiB, and {device} has {memory / 2**30:.0f} GiB"
             )
         torch.manual_seed(0)
         with device:
-            return AutoModelForCausalLM.from_config(config, dtype=dtype)
+            return _auto_class(config).from_config(config, dtype=dtype)
+
+
+def _auto_class(config: Any) -> Any:
+    """Some families, such as Mistral 3 and Qwen3-VL, have only a class that also takes images."""
+    kind = type(config)
+    if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def _memory(device: torch.device) -> int:

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support.cli import run_command
-from tests.support.models import SMOLLM2, greedy, tiny_config, tiny_model
+from tests.support.models import SMOLLM2, greedy, tiny_config, tiny_model, tiny_multimodal
 
 
 @pytest.fixture
@@ -53,6 +53,13 @@ def test_with_no_tokenizer_bytes_are_the_tokens(generate, tmp_path):
     assert status == 0
     assert out.startswith(f"hé\\x1b\n{' '.join(map(str, expected))}\n")
     assert "there is no tokenizer" in err
+
+
+def test_a_family_whose_only_class_also_takes_images_runs_on_text(generate, tmp_path):
+    model = tiny_multimodal("mistral3", tiny_config("mistral"))
+    model.save_pretrained(tmp_path)
+    status, out, _ = generate(tmp_path, "ab", "--max-new-tokens", 3, "--mode", "none", "--json")
+    assert (status, json.loads(out)["token_ids"]) == (0, greedy(model, [[97, 98]], 3))
 
 
 @pytest.mark.parametrize("in_config", [False, True])

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 128
@@ -114,7 +114,20 @@ def tiny_model(family, **changes):
     """A float32 model whose weights are large enough for every layer to sway its tokens."""
     torch.manual_seed(0)
     config = tiny_config(family, **changes)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return _enlarged(AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+
+
+def tiny_multimodal(family, text_config):
+    """Likewise, for a family that has only a class which also takes images."""
+    torch.manual_seed(0)
+    tower = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        family, text_config=text_config, vision_config={**tower, "num_hidden_layers": 1}
+    )
+    return _enlarged(AutoModelForImageTextToText.from_config(config, attn_implementation="eager"))
+
+
+def _enlarged(model):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.dim() > 1:
