@@ -8,7 +8,15 @@ import attnreg
 from attnreg import Indexer, ModelError
 from attnreg.hf import generate, layer_specs
 from tests.hf.test_guards import GEMMA_4
-from tests.support.models import FAMILIES, WINDOW, greedy, random_prompts, tiny_config, tiny_model
+from tests.support.models import (
+    FAMILIES,
+    WINDOW,
+    greedy,
+    random_prompts,
+    tiny_config,
+    tiny_model,
+    tiny_multimodal,
+)
 
 PROMPTS, NEW = random_prompts(19, 4, 11), 5
 SPARSE = {**FAMILIES["deepseek_v3"], "index_topk": 6, "index_n_heads": 16, "index_head_dim": 24}
@@ -44,6 +52,31 @@ def test_greedy_tokens_with_chunked_prompts_and_full_decode_graphs(family):
     assert result.steps["FULL"]
     declared = attnreg.resolve(layer_specs(model.config), result.plan.config)
     assert result.plan.groups == declared.groups
+
+
+@pytest.mark.skipif("dots3_note_text" not in CONFIG_MAPPING, reason="a newer transformers has it")
+def test_a_latent_under_a_window_is_cached_as_its_heads():
+    sizes = "num_attention_heads num_key_value_heads kv_lora_rank q_lora_rank qk_nope_head_dim"
+    own = {f"swa_{name}": 2 if "heads" in name else 16 for name in sizes.split()}
+    kinds = {"layer_types": ["indexed_attention", "sliding_attention"], "sliding_window": WINDOW}
+    model = tiny_model("dots3_note_text", **SPARSE, **own, **kinds, head_dim=24, swa_head_dim=32)
+    result = run(model, strict=True)
+    assert result.token_ids == greedy(model, PROMPTS, NEW)
+    assert [group.spec.kind for group in result.plan.groups] == ["mla", "sliding"]
+
+
+@pytest.mark.skipif("mistral_large4" not in CONFIG_MAPPING, reason="a newer transformers has it")
+def test_an_indexer_that_scales_its_heads_and_a_layer_with_no_rotary_part():
+    text = tiny_config("mistral_large4_text", **SPARSE, no_rope_layers=[1, 0])
+    model = tiny_multimodal("mistral_large4", text)
+    assert run(model, strict=True).token_ids == greedy(model, PROMPTS, NEW)
+
+
+def test_an_indexer_with_a_weight_of_unknown_use_is_refused():
+    model = tiny_model("deepseek_v32", **SPARSE)
+    model.model.layers[1].self_attn.indexer.gain = torch.nn.Parameter(torch.ones(1))
+    with pytest.raises(ModelError, match="Indexer does not choose tokens as DeepSeek"):
+        run(model)
 
 
 def test_an_indexer_with_drafts():

@@ -98,6 +98,7 @@ def test_a_mixer_that_resumes_only_for_one_token_gets_them_one_by_one():
     ("family", "changes", "cause"),
     [
         ("llama", {"rope_parameters": DYNAMIC, "max_position_embeddings": 19}, "dynamic RoPE"),
+        ("llama", {"sliding_window": 19}, "its cache heeds sliding_window"),
         ("phi3", {**PHI_3, "rope_parameters": LONGROPE}, "longrope"),
         ("phimoe", PHIMOE, "longrope"),
         ("llama4_text", {**LLAMA_4, "intermediate_size_mlp": 48}, "attn_temperature_tuning"),
@@ -132,6 +133,12 @@ def test_plain_rope_runs_past_the_declared_length():
 def test_other_families_are_refused_with_the_cause(family, changes, cause):
     with pytest.raises(ModelError, match=cause):
         run(tiny_model(family, **changes))
+
+
+def test_shifted_positions_are_refused_where_rounding_would_hide_them():
+    model = tiny_model("roberta", is_decoder=True).bfloat16()
+    with pytest.raises(ModelError, match="its positions do not start at 0"):
+        run(model)
 
 
 def test_what_is_no_causal_language_model_on_one_device_is_refused():
@@ -194,10 +201,11 @@ def test_an_unknown_argument_to_attention_is_refused():
         run(model)
 
 
-def test_a_latent_projection_that_cannot_be_absorbed_is_refused():
+@pytest.mark.parametrize("change", [torch.tanh, lambda out: out + 1e-6], ids=["bent", "biased"])
+def test_a_latent_projection_that_cannot_be_absorbed_is_refused(change):
     model = tiny_model("deepseek_v3")
-    attention = model.model.layers[0].self_attn
-    attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj, torch.nn.Tanh())
+    projection = model.model.layers[0].self_attn.kv_b_proj
+    projection.register_forward_hook(lambda module, args, out: change(out))
     with pytest.raises(ModelError, match="plain kv_b_proj"):
         run(model)
 

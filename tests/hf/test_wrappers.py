@@ -64,6 +64,13 @@ def test_an_adapter_in_the_layers_runs(config):
     assert tokens(model) == greedy(model, PROMPTS, 5) != greedy(tiny_model("llama"), PROMPTS, 5)
 
 
+def test_an_adapter_on_a_latents_projection_is_absorbed_with_it():
+    model = with_adapter(tiny_model("deepseek_v3"), lora(target_modules=["kv_b_proj"]))
+    with pytest.warns(AttnregWarning, match="each step multiplies its matrix out"):
+        actual = tokens(model)
+    assert actual == greedy(model, PROMPTS, 5) != greedy(tiny_model("deepseek_v3"), PROMPTS, 5)
+
+
 def test_a_mixed_peft_model_runs():
     model = pytest.importorskip("peft").get_peft_model(tiny_model("llama"), lora(), mixed=True)
     assert tokens(model) == greedy(model, PROMPTS, 5) != greedy(tiny_model("llama"), PROMPTS, 5)

@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+from torch.nn import functional
 from transformers import AttentionInterface
 
 import attnreg
 from attnreg._specs.layers import AttentionSpec
+from attnreg.hf._adapter.latents import keep_latent, missing_rotary, up_projection
 
 # transformers treats names with "flash" or "sdpa" specially, and builds no mask for this one.
 IMPLEMENTATION = "attnreg"
@@ -18,7 +20,8 @@ def bind(module: Any, layer: int, spec: AttentionSpec) -> None:
     """Send an attention module's calls to one of the plan's layers."""
     module.attnreg_layer, module.attnreg_latent = layer, spec.latent is not None
     if spec.latent:
-        module.expand_kv = _keep_latent
+        module.attnreg_zeros = missing_rotary(module, spec.latent)
+        keep_latent(module, spec.latent)
 
 
 def _attend(
@@ -36,16 +39,12 @@ def _attend(
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
     layer, chosen = module.attnreg_layer, None if indices is None else indices[0]
     if module.attnreg_latent:
-        tensors = query, key[:, 0], module.kv_b_proj.weight
+        query = functional.pad(query, (0, module.attnreg_zeros)) if module.attnreg_zeros else query
+        tensors = query, key[:, 0], up_projection(module.kv_b_proj, value)
         out = attnreg.latent_attention(*tensors, layer=layer, sinks=s_aux, indices=chosen)
     else:
         out = attnreg.attention(query, key, value, layer=layer, sinks=s_aux, slopes=slopes)
     return out[None], None
-
-
-def _keep_latent(latent: torch.Tensor, rotary: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    key = torch.cat((latent, rotary), dim=-1)
-    return key, key[..., : latent.shape[-1]]
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

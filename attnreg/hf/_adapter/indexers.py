@@ -23,6 +23,7 @@ from attnreg.hf._adapter.probe import TOLERANCE
 
 TRIAL_TOKENS, TRIAL_TOP_K = 24, 6
 _PARTS = ("wq_b", "wk", "k_norm", "weights_proj", "index_topk", "n_heads", "qk_rope_head_dim")
+_OPTIONAL_PARTS = ("q_input_norm", "softmax_scaling")
 _ROTATIONS = ("apply_rotary_pos_emb", "apply_rotary_pos_emb_interleave")
 
 
@@ -45,6 +46,8 @@ class Projection:
         hidden = given["hidden_states"]
         source = given["q_resid"] if "q_resid" in given else module.q_input_norm(hidden)
         query = module.wq_b(source).unflatten(2, (module.n_heads, -1))
+        if hasattr(module, "softmax_scaling"):
+            query = module.softmax_scaling(query, given["position_ids"], head_dim_first=False)
         key = module.k_norm(module.wk(hidden).to(module.k_norm.weight.dtype))
         key = key.to(query.dtype)[:, :, None]
         if self.rotate:
@@ -75,7 +78,9 @@ def find_projections(body: Any, layers: list[Any], ids: torch.Tensor) -> dict[An
 
     indexers = [layer.indexer for layer in layers]
     for module in indexers:
-        if not all(hasattr(module, name) for name in _PARTS):
+        # A short trial may not show what another weight does, such as one that grows with position.
+        weighted = {name.partition(".")[0] for name, _ in module.named_parameters()}
+        if weighted - {*_PARTS, *_OPTIONAL_PARTS} or not all(hasattr(module, n) for n in _PARTS):
             raise _unknown(module)
     with intercept(indexers, trial):
         body(input_ids=ids[None], use_cache=False, return_dict=True)

@@ -5,6 +5,7 @@ import functools
 import traceback
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,11 +24,17 @@ from attnreg.hf._adapter.host_reads import find_host_readers, reads_host
 from attnreg.hf._adapter.kernels import avoid_gpu_kernels
 from attnreg.hf._adapter.mixers import RecurrentCall, StateMixer
 from attnreg.hf._adapter.modules import clone, set_attention, tensors
-from attnreg.hf._adapter.positions import freeze_positions
+from attnreg.hf._adapter.positions import LengthLimit, check_first_position, freeze_positions
 from attnreg.hf._adapter.probe import TOLERANCE, run_probe
 from attnreg.hf._adapter.recurrences import NamedMixer, name_mixer
 from attnreg.hf._adapter.scans import UnknownRecurrence
-from attnreg.hf._adapter.specs import attention_spec, combine, declared_specs, with_kv_sources
+from attnreg.hf._adapter.specs import (
+    attention_spec,
+    combine,
+    declared_specs,
+    has_stray_window,
+    with_kv_sources,
+)
 from attnreg.hf._adapter.wrappers import check_wrapper, unwrap
 from attnreg.hf._configs import read_config
 
@@ -73,6 +80,7 @@ class AdaptedModel:
             self.sample = self._ids.tolist()
             self._baseline = run_baseline(self._model, self._ids)
             self.sample_logits = self._baseline.logits
+            check_first_position(self._model, self._baseline, self._ids)
             if wrapper is not self._model:
                 check_wrapper(wrapper, self._ids, self.sample_logits)
         with self._refusing("when its state layers were run on their own"):
@@ -193,7 +201,9 @@ class AdaptedModel:
         use_attention_interface(self._model, body)
         probe = run_probe(self._model, body, self._baseline.mixers, self._ids)
         callers = {call.module for call in probe.calls}
-        if not len(probe.calls) == len(callers) == len(declared):
+        if len(callers) < len(probe.calls):
+            raise ModelError("it runs an attention module several times for each token")
+        if len(callers) != len(declared):
             raise ModelError(
                 f"it has {len(declared)} attention layers, and {len(callers)} modules make "
                 f"{len(probe.calls)} calls to transformers' attention interface"
@@ -201,7 +211,12 @@ class AdaptedModel:
         specs = {}
         set_attention(self._model, attention.IMPLEMENTATION)
         for layer, call in zip(declared, probe.calls, strict=True):
-            specs[layer] = attention_spec(self._names[call.module], call, declared[layer])
+            name, spec = self._names[call.module], declared[layer]
+            if spec.window and has_stray_window(name, call, self._model.config):
+                reason = "past that its cache heeds sliding_window, and its masks do not"
+                self.limit = min(filter(None, (self.limit, LengthLimit(spec.window, reason))))
+                spec = replace(spec, window=None)
+            specs[layer] = attention_spec(name, call, spec)
             attention.bind(call.module, layer, specs[layer])
             if specs[layer].indexer:
                 indexers.bind(call.module, layer, projections)

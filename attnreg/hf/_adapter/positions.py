@@ -1,12 +1,20 @@
-"""Position encodings that change once the longest request in a batch passes some length.
+"""Position encodings that do not follow from a token's position alone.
 
-Packed requests would change each other's answers there. Below that length the encoding is fixed,
-so it is frozen in that form and the length becomes a limit.
+Some change once the longest request in a batch passes some length, so packed requests would change
+each other's answers. Below that length the encoding is fixed, so it is frozen in that form and the
+length becomes a limit.
 """
 
 import copy
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+
+import torch
+
+from attnreg._errors import ModelError
+from attnreg.hf._adapter.baseline import Baseline
+from attnreg.hf._adapter.modules import row_error
+from attnreg.hf._adapter.probe import TOLERANCE
 
 
 class LengthLimit(NamedTuple):
@@ -21,9 +29,32 @@ def freeze_positions(model: Any, declared_len: int | None) -> LengthLimit | None
     limits = []
     for module in model.modules():
         limits += [*_freeze_phimoe(module), *_freeze_rope(module), *_freeze_temperature(module)]
-    if declared_len and not getattr(model.config.get_text_config(), "rope_parameters", None):
+    if declared_len and not _has_rope(model):
         limits.append(LengthLimit(declared_len, "it has no positions past that"))
     return min(limits, default=None)
+
+
+def check_first_position(model: Any, baseline: Baseline, token_ids: torch.Tensor) -> None:
+    """Refuse a model that by itself takes other positions than 0, 1 and so on.
+
+    Both runs use the same kernels, so this shows a shift that half precision would hide later.
+    """
+    if _has_rope(model) or baseline.mixers:  # neither kind has a table of positions
+        return
+    positions = torch.arange(len(token_ids), device=token_ids.device)
+    output = baseline.body(
+        input_ids=token_ids[None], position_ids=positions[None], use_cache=True, return_dict=True
+    )
+    expected = baseline.hidden[0]
+    if row_error(output.last_hidden_state[0, : len(expected)], expected) > TOLERANCE[model.dtype]:
+        raise ModelError(
+            "its positions do not start at 0, so its logits for a sample prompt differ from those "
+            "of its own eager attention"
+        )
+
+
+def _has_rope(model: Any) -> bool:
+    return bool(getattr(model.config.get_text_config(), "rope_parameters", None))
 
 
 def _freeze_phimoe(module: Any) -> Iterator[LengthLimit]:

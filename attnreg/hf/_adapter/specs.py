@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-
-from torch import nn
+from typing import Any
 
 from attnreg._errors import ModelError
 from attnreg._specs.layers import AttentionSpec, Layer, Spec, StateSpec, group_layers
+from attnreg.hf._adapter.latents import check_latent, missing_rotary
 from attnreg.hf._adapter.masks import Reach, marked_source
 from attnreg.hf._adapter.probe import ProbedCall
 from attnreg.hf._configs.sharing import can_read
@@ -48,11 +48,12 @@ def attention_spec(name: str, call: ProbedCall, declared: AttentionSpec) -> Atte
         raise ModelError(f"{name} is masked with {reach}, and the config declares {declared_reach}")
     _, heads, tokens, head_dim = call.query.shape
     if declared.latent:
-        _check_latent(name, call.module)
+        check_latent(name, call.module, declared.latent, call.query)
     elif call.key.shape[:3] != call.value.shape[:3] or call.key.shape[2:] != (tokens, head_dim):
         shapes = ", ".join(str(tuple(each.shape)) for each in (call.query, call.key, call.value))
         raise ModelError(f"{name} has queries, keys and values of unlike sizes: {shapes}")
     scale = float(options.get("scaling", head_dim**-0.5))
+    head_dim += missing_rotary(call.module, declared.latent) if declared.latent else 0
     return replace(
         declared,
         num_heads=heads,
@@ -66,6 +67,13 @@ def attention_spec(name: str, call: ProbedCall, declared: AttentionSpec) -> Atte
         alibi="slopes" in options,
         kv_source=None,
     )
+
+
+def has_stray_window(name: str, call: ProbedCall, config: Any) -> bool:
+    """Whether a `sliding_window` is left over from another family, and the layer does not slide."""
+    text = config.get_text_config()
+    is_stray = "sliding_window" in vars(text).keys() - text.__dataclass_fields__.keys()
+    return is_stray and bool(text.sliding_window) and _reach(name, call) == Reach(None)
 
 
 def with_kv_sources(
@@ -101,12 +109,3 @@ def _check_sparse(name: str, call: ProbedCall, declared: AttentionSpec) -> None:
     has_own = getattr(call.module, "indexer", None) is not None
     if call.options.get("indices") is None or has_own != bool(declared.index_dim):
         raise ModelError(f"{name} does not attend by the indexer that the config declares")
-
-
-def _check_latent(name: str, module: nn.Module) -> None:
-    projection = getattr(module, "kv_b_proj", None)
-    is_plain = type(projection) is nn.Linear and projection.bias is None
-    if not (is_plain and hasattr(module, "expand_kv")):
-        raise ModelError(
-            f"{name} has a latent cache, but no expand_kv with a plain kv_b_proj to absorb"
-        )

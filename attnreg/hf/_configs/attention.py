@@ -20,7 +20,8 @@ _OTHER_INDEXERS = (
 )
 
 
-def attention_spec(keys: Keys, kind: LayerType) -> AttentionSpec:
+def attention_spec(keys: Keys, kind: LayerType, *, probed: bool) -> AttentionSpec:
+    """In a `probed` model, a latent that no spec describes is cached as the heads it makes."""
     sliding = kind.attention == "sliding"
     heads, kv_heads, head_dim = _shape(keys, sliding)
     window = {"sliding": WINDOW, "chunked": (CHUNK,)}.get(str(kind.attention))
@@ -29,11 +30,11 @@ def attention_spec(keys: Keys, kind: LayerType) -> AttentionSpec:
     if rank := keys.optional_count("kv_lora_rank"):
         rope_dim = keys.optional_count("qk_rope_head_dim") or 0
         head_dim = keys.count("qk_nope_head_dim") + rope_dim
-        if window or not rope_dim:
+        if rope_dim and not window:
+            latent = Latent(rank, rope_dim)
+        elif not probed:
             form = "with a window" if window else "with no rotary part"
             needs.append(f"latent attention {form} ({keys.quote('kv_lora_rank')})")
-        else:
-            latent = Latent(rank, rope_dim)
     indexer = _indexer(keys) if latent and kind.attention == "indexed" else None
     if kind.attention == "indexed" and not indexer:
         where = keys.quote(*_TOP_K) if keys.find(*_TOP_K) else "layer_types"

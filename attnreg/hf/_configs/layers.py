@@ -16,7 +16,7 @@ def read_layers(
     keys: Keys, *, probed: bool, spans: bool
 ) -> tuple[tuple[Layer, ...], tuple[str, ...]]:
     """The layers, and the keys that may change them in some way that was not read."""
-    specs = [_specs(keys.at(index), spans) for index in range(count_layers(keys))]
+    specs = [_specs(keys.at(index), probed, spans) for index in range(count_layers(keys))]
     order, needs = run_order(keys.at(0), len(specs)), loop_needs(keys.at(0))
     unread = () if probed else unread_keys(keys, specs)
     needs += tuple(f"a key that attnreg cannot interpret ({each})" for each in unread)
@@ -25,10 +25,10 @@ def read_layers(
     return tuple(_layer(specs[index], needs) for index in order), unread
 
 
-def _specs(keys: Keys, spans: bool) -> list[Spec]:
+def _specs(keys: Keys, probed: bool, spans: bool) -> list[Spec]:
     kind, attention = layer_type(keys), list[Spec]()
     if kind.attention:
-        spec = attention_spec(keys, kind)
+        spec = attention_spec(keys, kind, probed=probed)
         attention.append(replace(spec, spans=spans and has_spans(keys, spec)))
     return [*attention, state_spec(keys)] if kind.state else attention
 
