@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -28,10 +28,13 @@ _FAREWELL = timedelta(seconds=5)
 # A graph for one kind of step also serves the kinds before it.
 _DECODE, _RAGGED, _MIXED = range(3)
 
+Ranks: TypeAlias = Sequence[dist.ProcessGroup | None]
+"""A runner's `process_group` and `data_parallel`, as they were given."""
+
 
 @contextlib.contextmanager
 def together(
-    groups: Sequence[dist.ProcessGroup],
+    ranks: Ranks,
     plan: Plan | None = None,
     *,
     task: str = "start",
@@ -44,10 +47,10 @@ def together(
     Outcomes go through the groups' stores and not their collectives, because a rank may fail
     while the others are waiting in one of the model's.
     """
-    untold = [_Outcomes(group, task, kind) for group in groups]
+    untold = [_Outcomes(group, task, kind) for group in ranks if group]
     try:
         yield
-        facts = dict(_facts("", json.loads(plan.to_json()))) if plan and groups else {}
+        facts = dict(_facts("", json.loads(plan.to_json()))) if plan and untold else {}
         while untold:
             _check_equal(untold.pop(0).exchange(facts))
     except Exception as error:
@@ -57,9 +60,9 @@ def together(
         raise
 
 
-def on_any_rank(groups: Sequence[dist.ProcessGroup], flag: bool) -> bool:
+def on_any_rank(ranks: Ranks, flag: bool) -> bool:
     """Whether any rank has the flag set. Ask between stages, where none of them can have left."""
-    for group in groups:
+    for group in filter(None, ranks):
         flag = any(each["flag"] for each in _Outcomes(group).exchange({"flag": flag}))
     return flag
 

@@ -21,7 +21,7 @@ from attnreg._resolver.plan import Plan
 from attnreg._runner.inputs import RequestInput, TokenInput
 from attnreg._runner.loop import Loop, protect_rejected, run_one_by_one
 from attnreg._runner.model import Model
-from attnreg._runner.ranks import together
+from attnreg._runner.ranks import Ranks, together
 from attnreg._runner.runtime import PreparedStep, Runtime
 from attnreg._runner.startup import start
 from attnreg._runner.state_history import SlotNotes
@@ -77,7 +77,7 @@ class Runner:
         compiler: PieceCompiler | None = None,
         progress: bool = True,
     ) -> None:
-        self._ranks = [each for each in (process_group, data_parallel) if each]
+        self._ranks: Ranks = (process_group, data_parallel)
         with together(self._ranks):
             if (check_split_ops(split_ops) or compiler) and not plan.config.compile:
                 raise ConfigError("split_ops and compiler need a plan with compile=True")
@@ -228,7 +228,7 @@ class Runner:
             with verifying(self._ranks):
                 model = self._open_model()
             with model.on_scratch():
-                verify(model, self.cache, samples or {}, tolerance)
+                verify(model, self._ranks, self.cache, samples or {}, tolerance)
 
     def release(self) -> None:
         """Free the graphs, their pool, the backends and all buffers, until `recapture`.
@@ -270,7 +270,7 @@ class Runner:
                 with together(self._ranks):
                     self._model = Model(self._forward, self._inputs, runtime, self._slot_notes)
                 with self._model.on_scratch():
-                    self._start(self._model, self.stats)
+                    self._start(self._model, self._ranks, self.stats)
             except BaseException:
                 self.release()
                 runtime.close()
@@ -282,7 +282,7 @@ class Runner:
 
         Call it before `destroy_process_group`, which waits for ever on graphs that hold NCCL calls.
         """
-        self._is_closed, self._ranks = True, []
+        self._is_closed, self._ranks = True, ()
         for name in ("_forward", "_new_runtime"):
             vars(self).pop(name, None)  # they may hold the weights
         self.release()

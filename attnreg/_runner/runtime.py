@@ -102,9 +102,8 @@ class Runtime:
         self._steps = 0
         self._closed = False
         self._is_in_forward = False
-        self._ranks = [each for each in (process_group, data_parallel) if each]
         with contextlib.ExitStack() as cleanup:
-            with together(self._ranks, plan):
+            with together((process_group, data_parallel), plan):
                 self._peers = DataParallel(data_parallel) if data_parallel else None
                 self._build(cache, mixers or {}, registry_or_installed(registry), driver, cleanup)
             self._cleanup = cleanup.pop_all()

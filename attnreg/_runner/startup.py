@@ -21,13 +21,14 @@ from attnreg._graphs.stats import Stats
 from attnreg._runner.loop import Loop, LoopCapture
 from attnreg._runner.model import Captured, Forward, Model
 from attnreg._runner.outputs import Result
-from attnreg._runner.ranks import together
+from attnreg._runner.ranks import Ranks, together
 from attnreg._runner.survey import Survey
 from attnreg._specs.modes import GraphMode
 
 
 def start(
     model: Model,
+    ranks: Ranks,
     stats: Stats,
     loop: Loop | None,
     split_ops: SplitOps,
@@ -36,7 +37,6 @@ def start(
 ) -> None:
     """Do all that must never happen during a step."""
     started, runtime = time.perf_counter(), model.runtime
-    ranks = runtime._ranks
     # Entering and leaving these can fail too, so both are part of a stage that all ranks hear of.
     with ExitStack() as scopes:
         with together(ranks):

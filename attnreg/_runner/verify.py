@@ -2,11 +2,10 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_leaves
 
 from attnreg._contract.cache import Cache
@@ -16,7 +15,7 @@ from attnreg._metadata.batch import Batch
 from attnreg._resolver.plan import PROBE_REQUESTS, Plan
 from attnreg._runner.inputs import RequestInput
 from attnreg._runner.model import Model
-from attnreg._runner.ranks import on_any_rank, together
+from attnreg._runner.ranks import Ranks, on_any_rank, together
 from attnreg._specs.layers import StateSpec
 from attnreg._specs.modes import GraphMode
 from attnreg._specs.validate import check_positive
@@ -25,9 +24,11 @@ from attnreg._specs.validate import check_positive
 TOLERANCE = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 5e-2}
 
 
-def verify(model: Model, cache: Cache, samples: Mapping[str, Any], tolerance: float | None) -> None:
+def verify(
+    model: Model, ranks: Ranks, cache: Cache, samples: Mapping[str, Any], tolerance: float | None
+) -> None:
     runtime, config = model.runtime, model.runtime.plan.config
-    with verifying(runtime._ranks):
+    with verifying(ranks):
         runtime.synchronize()
         try:
             runtime._cache_watch.check_all()
@@ -39,13 +40,13 @@ def verify(model: Model, cache: Cache, samples: Mapping[str, Any], tolerance: fl
         tokens = min(8, config.step_tokens)
         keys = [GraphKey(GraphMode.NONE, tokens, False, v) for v in (None, *config.variants)]
     for key in keys:
-        probe.compare(key)
+        probe.compare(key, ranks)
     model.outputs.forget()
 
 
-def verifying(groups: Sequence[ProcessGroup]) -> contextlib.AbstractContextManager[None]:
+def verifying(ranks: Ranks) -> contextlib.AbstractContextManager[None]:
     """The scope of a stage that fails on all ranks if it does on one."""
-    return together(groups, task="verify", kind=VerificationError)
+    return together(ranks, task="verify", kind=VerificationError)
 
 
 class Probe:
@@ -69,18 +70,18 @@ class Probe:
         )
 
     @torch.inference_mode()
-    def compare(self, key: GraphKey) -> None:
+    def compare(self, key: GraphKey, ranks: Ranks) -> None:
         batch = self._batch(key)
-        with verifying(self._runtime._ranks):
+        with verifying(ranks):
             replayed, expected = (self._run(key, batch, eager) for eager in (False, True))
             if not expected:
                 raise VerificationError("the forward function returns no tensor to compare")
             errors = _errors(replayed, expected)
         wrong = [at for at, error in enumerate(errors) if not error <= self._tolerance]
         # The model's collectives need every rank in each run.
-        if not on_any_rank(self._runtime._ranks, bool(wrong)):
+        if not on_any_rank(ranks, bool(wrong)):
             return
-        with verifying(self._runtime._ranks):
+        with verifying(ranks):
             # Compiled code draws other numbers than eager code does, from the same seed.
             reruns = [_errors(self._run(key, batch, True, seed), expected) for seed in range(1, 5)]
             if wrong:
