@@ -1,6 +1,6 @@
 """A drafter's loop: dependent passes of one token a request, replayed as one graph."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from attnreg._forward.tape import Rows
 from attnreg._graphs.capture import Capture
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._runner.model import Captured, Model
-from attnreg._runner.outputs import Result
+from attnreg._runner.outputs import Outputs, Result
 from attnreg._runner.runtime import PreparedStep
 from attnreg._specs.config import MAX_SPECULATIVE_TOKENS
 from attnreg._specs.validate import check_count, check_strings
@@ -127,7 +127,7 @@ class LoopCapture:
             if (kind := (place, shape, leaf.dtype)) not in self._results:
                 with torch.inference_mode(False):
                     self._results[kind] = leaf.new_empty(shape)
-                self._model.loop_results.add(self._results[kind].data_ptr())
+                self._model.outputs.addresses.add(self._results[kind].data_ptr())
             leaves[place] = rows = self._results[kind][:requests]
             rows[:, index] = leaf[:requests]  # with one token each, requests' rows are tokens'
         return tree_unflatten(leaves, structure)
@@ -147,30 +147,17 @@ class LoopCapture:
         return torch.arange(requests, device=counts.device) < counts[:1]
 
 
-def protect_rejected(step: PreparedStep, results: Container[int]) -> None:
-    """Each pass reads `rejected` again, so it must not lie among the results that they write."""
-    drafts = step._batch.drafts
-    rejected = drafts.rejected if drafts else None
-    if drafts and rejected is not None and rejected.untyped_storage().data_ptr() in results:
-        drafts.rejected = rejected.clone()
-
-
 def run_one_by_one(
     loop: Loop,
     step: PreparedStep,
     inputs: Mapping[str, Any],
+    outputs: Outputs,
     run: Callable[[PreparedStep, Mapping[str, Any]], Any],
 ) -> Any:
     """Where a loop has no graph of its own, each pass is a step. None of them waits for another."""
     drafts, results = step._batch.drafts, []
     assert drafts
-    # Whatever every pass reads may be an earlier result, which the first pass overwrites.
-    if drafts.rejected is not None:
-        drafts.rejected = drafts.rejected.clone()
-    inputs = {
-        name: value.clone() if torch.is_tensor(value) and name not in loop.feeds else value
-        for name, value in inputs.items()
-    }
+    inputs = {name: outputs.protected(value) for name, value in inputs.items()}
     for index in range(loop.passes):
         batch = replace(step._batch, drafts=replace(drafts, advance=index) if index else drafts)
         result = run(replace(step, _batch=batch), inputs)

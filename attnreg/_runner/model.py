@@ -55,7 +55,6 @@ class Model:
 
     Attributes:
         compiled: Its compiled forms, once there are any.
-        loop_results: The addresses of the storages that `loop_graphs` write their results to.
         autocast: The dtype of the autocast that was in force at the start, if any.
     """
 
@@ -73,7 +72,6 @@ class Model:
         self.outputs = Outputs(largest, plan.config.max_seqs, driver)
         self.graphs: Graphs = {}
         self.loop_graphs: Graphs = {}
-        self.loop_results: set[int] = set()
         self.compiled: CompiledModel | None = None
         self._device_type = driver.device.type
         self.autocast = self._current_autocast()

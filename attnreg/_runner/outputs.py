@@ -51,7 +51,11 @@ class Result:
 
 
 class Outputs:
-    """Buffers that all graphs write their results to, so that no graph keeps its own alive."""
+    """Buffers that all graphs write their results to, so that no graph keeps its own alive.
+
+    Attributes:
+        addresses: Of these buffers, and of those that a loop's graphs write their results to.
+    """
 
     def __init__(self, tokens: int, requests: int, driver: Driver) -> None:
         self._driver, self._lent = driver, None
@@ -59,6 +63,7 @@ class Outputs:
         self._has_threads = False
         self._rows = (tokens, min(tokens, requests))
         self._buffers: dict[object, FirstRows] = {}
+        self.addresses: set[int] = set()
 
     @property
     def nbytes(self) -> int:
@@ -89,6 +94,11 @@ class Outputs:
         self._lent = rows
         return rows
 
+    def protected(self, value: Any) -> Any:
+        """A copy, if this is an earlier result: a loop's first pass would overwrite it."""
+        is_result = torch.is_tensor(value) and value.untyped_storage().data_ptr() in self.addresses
+        return value.clone() if is_result else value
+
     def store(self, result: Result) -> None:
         """Point `result` at copies of its tensors. The first call allocates, so warm up with it."""
         for index, leaf in enumerate(result.leaves):
@@ -99,5 +109,6 @@ class Outputs:
             if kind not in self._buffers:
                 with torch.inference_mode(False):
                     self._buffers[kind] = FirstRows(tensor.new_empty((size, *tensor.shape[1:])))
+                self.addresses.add(self._buffers[kind].tensor.data_ptr())
             result.leaves[index] = rows = self._buffers[kind]
             rows.tensor[: len(tensor)].copy_(tensor)

@@ -19,7 +19,7 @@ from attnreg._metadata.batch import Batch, HostInts
 from attnreg._registry.registry import Registry, registry_or_installed
 from attnreg._resolver.plan import Plan
 from attnreg._runner.inputs import RequestInput, TokenInput
-from attnreg._runner.loop import Loop, protect_rejected, run_one_by_one
+from attnreg._runner.loop import Loop, run_one_by_one
 from attnreg._runner.model import Model
 from attnreg._runner.ranks import Ranks, together
 from attnreg._runner.runtime import PreparedStep, Runtime
@@ -151,11 +151,12 @@ class Runner:
                 functools.partial(_check_inputs, model, batch, inputs) if self._has_peers else None
             )
             step = model.runtime.prepare(batch, check=check, _passes=loop.passes)
+            if drafts := step._batch.drafts:
+                drafts.rejected = model.outputs.protected(drafts.rejected)
             if step.key not in model.loop_graphs:
-                result = run_one_by_one(loop, step, inputs, self._run)
+                result = run_one_by_one(loop, step, inputs, model.outputs, self._run)
                 stats.reasons[_NO_LOOP_GRAPH] += 1
                 return result
-            protect_rejected(step, model.loop_results)
             result = self._run(step, inputs, loops=True)
             stats.tokens += (loop.passes - 1) * step.num_tokens
             stats.padding_tokens += (loop.passes - 1) * (step.padded_tokens - step.num_tokens)
