@@ -38,16 +38,18 @@ class Result:
                 )
         self.leaves = [None if leaf is None else FirstRows(leaf) for leaf in leaves]
 
-    def real_rows(self, step: PreparedStep) -> Any:
+    def real_rows(self, step: PreparedStep) -> tuple[Any, Any]:
+        """The step's result, and its tensors apart from the nesting, which a caller may change."""
         # Detached, so that a caller who reshapes one in place cannot spoil the view that is kept.
         counts = (step.num_tokens, step.num_requests)
         if self._is_bare and self.leaves[0] is not None:
-            return self.leaves[0][counts[self.by_request[0]]].detach()
+            bare = self.leaves[0][counts[self.by_request[0]]].detach()
+            return bare, bare
         rows = [
             None if leaf is None else leaf[counts[by_request]].detach()
             for leaf, by_request in zip(self.leaves, self.by_request, strict=True)
         ]
-        return tree_unflatten(rows, self._structure)
+        return tree_unflatten(rows, self._structure), rows
 
 
 class Outputs:
@@ -87,11 +89,11 @@ class Outputs:
         """No result is in use, so the next step may come from any thread at no cost."""
         self._thread = self._lent = None
 
-    def lend(self, rows: Any) -> Any:
+    def lend(self, rows: Any, tensors: Any) -> Any:
         """A step's result. Once a second thread has run a step, each gets memory of its own."""
         if self._has_threads:
             return tree_map_only(torch.Tensor, torch.clone, rows)
-        self._lent = rows
+        self._lent = tensors
         return rows
 
     def protected(self, value: Any) -> Any:

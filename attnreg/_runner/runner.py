@@ -295,14 +295,18 @@ class Runner:
         self.close()
 
     def _open_model(self, step: Batch | PreparedStep | None = None) -> Model:
-        if self._model is None:
+        if (model := self._model) and getattr(self, "cache", None) is self._captured_cache:
+            return model
+        with self._lock:  # `prepare` does not hold it, and another thread may be in `recapture`
+            model, is_same = self._model, getattr(self, "cache", None) is self._captured_cache
+        if model is None:
             cause = "close() has been called" if self._is_closed else "release() has been called"
             raise StepError(cause + "; call recapture() first" * (not self._is_closed))
-        if getattr(self, "cache", None) is not self._captured_cache:
-            if isinstance(step, Batch) and (peers := self._model.runtime._peers):
+        if not is_same:
+            if isinstance(step, Batch) and (peers := model.runtime._peers):
                 peers.refuse()
             raise StepError("runner.cache has been replaced; call recapture() to use the new one")
-        return self._model
+        return model
 
 
 def _check_inputs(model: Model, batch: Batch, inputs: Mapping[str, Any], tokens: int) -> None:

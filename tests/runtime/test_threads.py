@@ -1,7 +1,7 @@
 """Several threads in one runner."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -36,6 +36,37 @@ def test_a_result_outlasts_another_threads_step():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(engine.step, {"b": 4}).result()
     engine.expect(out, histories)
+
+
+def test_so_does_one_that_was_taken_out_of_its_dict():
+    def wrap(model):
+        return lambda **inputs: {"out": model(**inputs)}
+
+    engine = Engine([FULL], wrap=wrap, decode_sizes=[4], mixed_sizes=[4])
+    batch, x, histories = engine.schedule({"a": 3})
+    out = engine.runner.run(batch, x=x).pop("out")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(engine.runner.run, batch, x=-x).result()
+    engine.expect(out, histories)
+
+
+def test_prepare_waits_for_another_threads_recapture():
+    runners, prepared = [], []
+
+    def wrap(model):
+        def forward(**inputs):
+            if runners:
+                prepared.append(pool.submit(runners.pop().prepare, Batch([3], [0], [[0]])))
+                wait(prepared, timeout=0.05)
+            return model(**inputs)
+
+        return forward
+
+    runner = Engine([FULL], wrap=wrap, mode="NONE").runner
+    runners.append(runner)
+    with ThreadPoolExecutor(1) as pool:
+        runner.recapture()
+    assert len(runner.run(prepared[0].result(), x=torch.ones(3, WIDTH))) == 3
 
 
 def test_a_runner_that_was_verified_on_another_thread_makes_no_copies():
