@@ -153,14 +153,14 @@ class Probe:
         count = int((len if isinstance(wanted, RequestInput) else sum)(batch.query_lens))
         shape, generator = (count, *wanted.shape), torch.Generator().manual_seed(count)
         if name in self._samples:
-            rows = torch.as_tensor(self._samples[name]).cpu()
+            rows = torch.as_tensor(self._samples[name], device="cpu")
             if not rows.dim() or not len(rows):
                 raise StepError(f"samples[{name!r}] needs at least one row")
-            values = rows[torch.randint(len(rows), (count,), generator=generator)]
+            values = rows[torch.randint(len(rows), (count,), generator=generator, device="cpu")]
         elif wanted.dtype.is_floating_point:
-            values = torch.randn(shape, generator=generator)
+            values = torch.randn(shape, generator=generator, device="cpu")
         else:
-            values = torch.full(shape, wanted.padding)
+            values = torch.full(shape, wanted.padding, device="cpu")
         return values.to(self._runtime.driver.device, wanted.dtype)
 
     def _scratch(self) -> list[torch.Tensor]:

@@ -71,3 +71,12 @@ def test_a_cache_of_one_page_shows_the_pool_that_a_large_one_will_need():
     assert (stats.graph_pool_bytes, stats.buffer_bytes) == large
     assert stats.graph_pool_bytes > 0
     assert stats.buffer_bytes == 2 * 16 * 16 * 4
+
+
+def test_capture_and_verify_ignore_the_default_device():
+    engine = Engine([FULL], decode_sizes=[4], mixed_sizes=[4])
+    with torch.device("meta"):
+        engine.runner.recapture()
+        engine.runner.verify()
+        engine.runner.verify({"x": [[0.5] * 16, [-1.0] * 16]})
+    engine.step({"a": 3})

@@ -61,7 +61,8 @@ class _View:
     offset: int
 
     def on(self, memory: torch.UntypedStorage) -> torch.Tensor:
-        return torch.empty(0, dtype=self.dtype).set_(memory, self.offset, self.shape, self.stride)
+        empty = torch.empty(0, dtype=self.dtype, device=memory.device)
+        return empty.set_(memory, self.offset, self.shape, self.stride)
 
 
 @dataclass(slots=True)
