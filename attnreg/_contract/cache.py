@@ -1,6 +1,6 @@
 """The memory that layers keep between steps: the engine's own, or allocated here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self, TypeAlias
 
@@ -63,8 +63,8 @@ class Cache:
     """A model's KV pages and recurrent state, by layer index.
 
     Attributes:
-        kv: For each attention layer. One that reads another's cache has that layer's entry, or
-            none. Given tensors of its own, it keeps a copy there.
+        kv: For each attention layer. One that reads another's cache has that layer's memory and
+            scales, or no entry. Given tensors of its own, it keeps a copy there.
         state: For each state layer, a `[slots, *shape]` tensor for each of its spec's tensors.
             The last `plan.scratch_slots` are attnreg's.
     """
@@ -129,5 +129,19 @@ def reading_layers(cache: Cache, group: Group) -> dict[int, int]:
     return {
         layer: source
         for layer, source in group.kv_sources
-        if group.shares_kv and (layer not in cache.kv or cache.kv[layer] == cache.kv.get(source))
+        if group.shares_kv
+        and (layer not in cache.kv or _has_same_keys(cache.kv[layer], cache.kv.get(source)))
     }
+
+
+def identity(value: object) -> Hashable:
+    """Equal for two views of the same memory, since engines make new ones as they go."""
+    if isinstance(value, torch.Tensor):
+        return value.data_ptr(), value.dtype, value.shape, value.stride()
+    return value
+
+
+def _has_same_keys(one: object, other: object) -> bool:
+    if not (isinstance(one, KVCache) and isinstance(other, KVCache)):
+        return False
+    return identity(one.keys) == identity(other.keys)

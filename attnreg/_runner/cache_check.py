@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from attnreg._contract.cache import Cache, KVCache, reading_layers, torch_dtype
+from attnreg._contract.cache import Cache, KVCache, identity, reading_layers, torch_dtype
 from attnreg._errors import ConfigError
 from attnreg._metadata.layout import GroupMemory
 from attnreg._registry.registry import Registry
@@ -48,6 +48,7 @@ def _check_group(
     for layer in group.layers:
         where = f"{name}[{layer}]"
         if layer in readers:
+            _check_reader(cache, layer, readers[layer])
             continue
         if layer not in by_layer:
             raise ConfigError(f"{where} is missing")
@@ -65,6 +66,15 @@ def _check_group(
     if not is_state:
         check_count("the cache's number of token slots", min(sizes) * plan.page_size)
     return min(sizes)
+
+
+def _check_reader(cache: Cache, layer: int, source: int) -> None:
+    for name, part in vars(cache.kv.get(layer, cache.kv[source])).items():
+        if identity(part) != identity(getattr(cache.kv[source], name)):
+            raise ConfigError(
+                f"cache.kv[{layer}] has the keys of cache.kv[{source}], its kv_source, and not the "
+                f"same {name}; give it that layer's entry, or none"
+            )
 
 
 def _check_state(
@@ -182,4 +192,6 @@ def _check_tensor(
             f"{where} must be {dtype} of shape {('n', *shape)} on {device}, "
             f"not {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
         )
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ConfigError(f"{where} has no memory: its storage has been resized to nothing")
     return len(tensor)

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 
 from attnreg._contract.backend import AttentionCall
-from attnreg._contract.cache import KVCache
+from attnreg._contract.cache import KVCache, identity
 from attnreg._contract.driver import Driver
 from attnreg._contract.extras import AttentionExtras
 from attnreg._contract.step import StepShape
@@ -272,7 +272,7 @@ class GroupRuntime:
     def _view(self, backend: GroupBackend, cache: KVCache) -> KVCache:
         """Engines make new views of a layer's cache at each call, so know it by its memory."""
         parts = vars(cache).values() if isinstance(cache, KVCache) else ()
-        key = (backend, *(_identity(each) for each in parts))
+        key = (backend, *(identity(each) for each in parts))
         if key not in self._views:
             device = self._driver.device
             sizes = check_kv("cache", cache, self._group, self._plan, self._registry, device)
@@ -300,9 +300,3 @@ def _without_needs(choice: Choice, met: set[Need]) -> Choice:
         return replace(offer, support=replace(offer.support, needs=needs))
 
     return Choice(lifted(choice.decode), lifted(choice.prefill))
-
-
-def _identity(value: object) -> Hashable:
-    if isinstance(value, torch.Tensor):
-        return value.data_ptr(), value.dtype, value.shape, value.stride()
-    return value

@@ -66,6 +66,13 @@ def test_a_bad_cache_is_named(kv, message):
         Engine([FULL], runner={"cache": Cache(kv)})
 
 
+def test_a_cache_whose_memory_was_given_back_is_named():
+    kv = KVCache(pages(), pages())
+    kv.values.untyped_storage().resize_(0)
+    with pytest.raises(ConfigError, match=r"kv\[0\].values has no memory"):
+        Engine([FULL], runner={"cache": Cache({0: kv})})
+
+
 def test_pages_that_left_the_window_may_be_freed():
     engine = Engine([SLIDING])
     engine.step({"a": 13})

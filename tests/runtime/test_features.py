@@ -101,13 +101,21 @@ def test_on_an_older_plugin_each_reader_keeps_a_copy(old):
     engine.serve(*STEPS)
 
 
-@pytest.mark.parametrize("entry", ["absent", "its own"])
+@pytest.mark.parametrize("entry", ["absent", "new views", "its own"])
 def test_an_engines_cache_may_leave_a_reader_out_or_give_it_memory(entry):
     layers = [FULL, replace(FULL, kv_source=0)]
     kv = dict(Cache.allocate(plan_for([FULL, FULL]), 64).kv)
-    cache = Cache({0: kv[0]} if entry == "absent" else kv)
+    views = {0: kv[0], 1: attnreg.KVCache(kv[0].keys[:], kv[0].values[:])}
+    cache = Cache({"absent": {0: kv[0]}, "new views": views, "its own": kv}[entry])
     Engine(layers, runner={"cache": cache}, **SMALL).serve(*STEPS)
     assert torch.equal(kv[1].keys[:64], kv[0].keys[:64]) == (entry == "its own")
+
+
+def test_a_reader_must_have_its_sources_scales():
+    plan = plan_for([FULL, replace(FULL, kv_source=0)], kv_dtype="fp8")
+    kv = Cache.allocate(plan, 1).kv
+    with pytest.raises(ConfigError, match=r"kv\[1\] has the keys of .* not the same value_scale"):
+        attnreg.Runtime(plan, Cache({**kv, 0: replace(kv[0], value_scale=2.0)}))
 
 
 @pytest.mark.parametrize(
