@@ -9,7 +9,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
@@ -18,6 +18,8 @@ from torch.nn.modules import module as hooks
 from attnreg._errors import StepError
 
 _CHECKS_A_LOOK = 8
+
+Member: TypeAlias = torch.Tensor | nn.Module | None
 
 
 class _Watched(NamedTuple):
@@ -127,12 +129,14 @@ class TensorWatch:
     def note_new_memory(self, tensor: torch.Tensor) -> None:
         self._is_suspect |= id(tensor) in self._watched
 
-    def note_addition(self, module: nn.Module) -> None:
+    def note_registration(self, module: nn.Module) -> None:
         """torch announces no deletion, but one is mostly followed by a new member."""
         self._is_suspect |= id(module) in self._owners
 
-    def note_replacement(self, module: nn.Module, name: str, old: torch.Tensor | nn.Module) -> None:
-        if self._has_weights(old):
+    def note_replacement(self, module: nn.Module, name: str, old: Member, new: Member) -> None:
+        """An empty place, such as a bias of `None` or an `Identity`, counts once it is filled."""
+        is_filled = id(module) in self._owners and _has_parameters(new) and not _has_parameters(old)
+        if is_filled or (old is not None and self._has_weights(old)):
             self._replaced.append((weakref.ref(module), name, old))
             self._is_suspect = True
 
@@ -150,6 +154,12 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 def _members(module: nn.Module) -> tuple[Mapping[str, Any], ...]:
     return module._parameters, module._buffers, module._modules
+
+
+def _has_parameters(member: Member) -> bool:
+    if isinstance(member, nn.Module):
+        return next(member.parameters(), None) is not None
+    return isinstance(member, nn.Parameter)
 
 
 def _has_moved(one: _Watched) -> bool:
@@ -192,16 +202,15 @@ class _Listeners:
         ):
             self._hooks.enter_context(register(self._registered))
 
-    def _registered(self, module: nn.Module, name: str, new: object) -> None:
+    def _registered(self, module: nn.Module, name: str, new: Member) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
         # A scripted module's members are no dicts, and have no `get`.
-        old = next((members[name] for members in _members(module) if name in members), None)
+        olds = [members[name] for members in _members(module) if name in members]
         for watch in self._alive():
-            if old is None:
-                watch.note_addition(module)
-            elif old is not new:
-                watch.note_replacement(module, name, old)
+            watch.note_registration(module)
+            if olds and olds[0] is not new:
+                watch.note_replacement(module, name, olds[0], new)
 
     def _alive(self) -> list[TensorWatch]:
         return [watch for each in self._watches if (watch := each())]

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import linear
 from torch.nn.utils import prune
 
 import attnreg
@@ -26,9 +27,10 @@ class Head(nn.Module):
         self.uncalled = nn.Linear(WIDTH, WIDTH, bias=False)
         self.register_buffer("shift", torch.randn(WIDTH))
         self.plain, self.gain, self.unused = torch.randn(WIDTH), 1.0, nn.Linear(2, 2)
+        self.adapter = nn.Identity()
 
     def forward(self, x):
-        x = x + self.layers(x) + x @ self.uncalled.weight
+        x = self.adapter(x + self.layers(x) + linear(x, self.uncalled.weight, self.uncalled.bias))
         return (x + self.shift + self.plain) * self.gain
 
 
@@ -95,6 +97,8 @@ SEEN_BY_A_STEP = {
     "buffer": lambda head: setattr(head, "shift", noise(head.shift)),
     "plain tensor": lambda head: setattr(head, "plain", noise(head.plain)),
     "module": lambda head: head.layers.__setitem__(-1, nn.Linear(WIDTH, WIDTH)),
+    "a first bias": lambda head: setattr(head.uncalled, "bias", nn.Parameter(noise(head.shift))),
+    "an adapter": lambda head: setattr(head, "adapter", nn.Linear(WIDTH, WIDTH)),
     "state dict": lambda head: head.load_state_dict(Head().state_dict(), assign=True),
     "there and back": lambda head: head.half().float(),
     "swap": swap,
@@ -110,6 +114,7 @@ SEEN_BY_VERIFY = {
     "set_": lambda head: head.uncalled.weight.requires_grad_(False).set_(torch.eye(WIDTH)),
     "number": lambda head: setattr(head, "gain", 2.0),
     "hook": lambda head: head.layers.register_forward_hook(lambda *call: call[2] + 1),
+    "a layer less": lambda head: head.layers.pop(3),
     "no bias": lambda head: setattr(head.layers[-1], "bias", None),
 }
 
