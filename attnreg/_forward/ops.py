@@ -70,6 +70,10 @@ def attention(
         `[tokens, num_heads, value_dim]`, with finite padding rows. With `return_lse`, also float32
         `[tokens, num_heads]`: the natural logarithm of each softmax's denominator.
     """
+    if key is None or value is None:
+        raise StepError(
+            f"layer {layer}: give key and value; with a kv_source, the ones that its source gave"
+        )
     if not query.dim() == key.dim() == value.dim() == 3:
         raise StepError(f"layer {layer}: query, key and value must each be [tokens, heads, dim]")
     query, key, value = dense_rows(query), dense_rows(key), dense_rows(value)
@@ -114,6 +118,7 @@ def last_tokens(x: torch.Tensor) -> torch.Tensor:
     Returns:
         `[requests, ...]`. Like `x`, it ends with padding rows, which repeat the first token's.
     """
+    _check_tensor("last_tokens", x)
     if not torch.compiler.is_dynamo_compiling():
         return per_request(current_context().last_rows(x))
     if TAPE.last_tokens is None:
@@ -129,11 +134,17 @@ def per_request(x: torch.Tensor) -> torch.Tensor:
     Returns:
         `x` itself. Return that very tensor: one that is computed from it is not marked.
     """
+    _check_tensor("per_request", x)
     if not torch.compiler.is_dynamo_compiling():
         current_context().per_request.append(weakref.ref(x))
     elif TAPE.last_tokens is not None:
         TAPE.per_request.append(x)
     return x
+
+
+def _check_tensor(function: str, x: object) -> None:
+    if not isinstance(x, torch.Tensor):
+        raise StepError(f"{function} takes one tensor, not {type(x).__name__}")
 
 
 def eagerly(function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:

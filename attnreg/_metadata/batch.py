@@ -13,6 +13,8 @@ HostInts: TypeAlias = Sequence[int] | IntArray
 Spans: TypeAlias = Sequence[Sequence[tuple[int, int]]]
 PageTable: TypeAlias = Sequence[Sequence[int]] | IntArray | torch.Tensor
 
+INDEX_TYPES = (torch.int32, torch.int64)
+
 
 @dataclass(slots=True)
 class Batch:

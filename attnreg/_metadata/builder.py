@@ -10,7 +10,15 @@ import torch
 from attnreg._contract.driver import Driver
 from attnreg._contract.step import HostLengths, Step, StepShape, StepTensors
 from attnreg._errors import PluginError
-from attnreg._metadata.batch import CheckedBatch, DeviceDrafts, Drafts, HostTable, IntArray, Table
+from attnreg._metadata.batch import (
+    INDEX_TYPES,
+    CheckedBatch,
+    DeviceDrafts,
+    Drafts,
+    HostTable,
+    IntArray,
+    Table,
+)
 from attnreg._metadata.buffers import Message, MetadataBuffers, split_message
 from attnreg._metadata.derive import TorchDerivation
 from attnreg._metadata.faults import FaultLog
@@ -127,7 +135,7 @@ class MetadataBuilder:
         """Contiguous int32 or int64, on the device or in pinned memory."""
         if isinstance(values, np.ndarray):
             return self._ring.stage(values)
-        return (values if values.itemsize >= 4 else values.int()).contiguous()
+        return (values if values.dtype in INDEX_TYPES else values.long()).contiguous()
 
     def _receive(self, tables: Sequence[Table], message: Message[Any]) -> list[torch.Tensor | None]:
         """Put each table where the device can read it."""

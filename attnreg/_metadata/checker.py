@@ -8,7 +8,7 @@ import torch
 
 from attnreg._contract.driver import Driver
 from attnreg._errors import StepError
-from attnreg._metadata.batch import Batch, CheckedBatch, IntArray, PaddedBatch, Table
+from attnreg._metadata.batch import INDEX_TYPES, Batch, CheckedBatch, IntArray, PaddedBatch, Table
 from attnreg._metadata.drafts import DraftChecker
 from attnreg._metadata.host_table import HostTableReader, check_table
 from attnreg._metadata.layout import GroupLayout
@@ -16,7 +16,6 @@ from attnreg._metadata.lengths import LengthChecker, check_bounds, host_ints
 from attnreg._metadata.spans import check_spans
 from attnreg._resolver.plan import Plan
 
-_INDEX_TYPES = (torch.int32, torch.int64)
 _TABLE_TYPES = (torch.Tensor, np.ndarray, list)
 
 
@@ -100,7 +99,9 @@ class BatchChecker:
 
     def _device_table(self, table: torch.Tensor, batch: CheckedBatch) -> Table:
         width, dtype = -(-batch.max_seq_len // self._plan.page_size), table.dtype
-        check_table(table.shape, dtype in _INDEX_TYPES, dtype, batch, width)
+        if dtype not in INDEX_TYPES:
+            raise StepError(f"page_table must be integers, as a tensor int32 or int64, not {dtype}")
+        check_table(table.shape, batch, width)
         if table.device != self._driver.device:
             raise StepError(
                 f"page_table is a tensor on {table.device}, not on {self._driver.device}; "
@@ -125,8 +126,8 @@ class BatchChecker:
     def check_padded(self, batch: PaddedBatch, needs_host_lengths: bool) -> CheckedBatch:
         """Check an engine's own tensors, for a plan of one group."""
         config = self._plan.config
-        self._check_tensor("seq_lens", batch.seq_lens, 1, _INDEX_TYPES)
-        self._check_tensor("slot_mapping", batch.slot_mapping, 1, _INDEX_TYPES)
+        self._check_tensor("seq_lens", batch.seq_lens, 1, INDEX_TYPES)
+        self._check_tensor("slot_mapping", batch.slot_mapping, 1, INDEX_TYPES)
         self._check_tensor("page_table", batch.page_table, 2, (torch.int32,))
         starts = host_ints("query_starts", batch.query_starts)
         if not len(starts) or starts[0]:

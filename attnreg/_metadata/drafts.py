@@ -8,7 +8,9 @@ from attnreg._metadata.batch import Batch, CheckedBatch, Drafts, IntArray
 from attnreg._metadata.lengths import host_ints
 from attnreg._specs.config import Config
 
-_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
+_INTEGERS = {
+    getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)
+}
 
 
 class DraftChecker:

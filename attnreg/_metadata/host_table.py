@@ -39,9 +39,9 @@ class HostTableReader:
     def _ids(self, table: object) -> IntArray:
         rows, counts = self._batch.rows, self._counts
         if isinstance(table, np.ndarray):
-            check_table(
-                table.shape, table.dtype.kind in "iu", table.dtype, self._batch, self._width
-            )
+            if table.dtype.kind not in "iu":
+                raise StepError(f"page_table must be integers, not {table.dtype}")
+            check_table(table.shape, self._batch, self._width)
             used = table[:, : self._width] if rows is None else table[rows, : self._width]
             ids = used[_prefix_masks(self._width)[counts]]
             return ids if ids.dtype == np.int32 else ids.astype(np.int64)
@@ -113,15 +113,11 @@ class HostTableReader:
         batch.shares_pages |= _first_repeat(ids[at_stake]) is not None
 
 
-def check_table(
-    shape: tuple[int, ...], is_int: bool, dtype: object, batch: CheckedBatch, width: int
-) -> None:
+def check_table(shape: tuple[int, ...], batch: CheckedBatch, width: int) -> None:
     """Check all that can be known of an array or a tensor without reading it."""
-    if not is_int or len(shape) != 2 or (batch.rows is None and shape[0] != batch.requests):
-        rows = f"a row for each of the {batch.requests} requests" if batch.rows is None else "rows"
-        raise StepError(
-            f"page_table must be integers with {rows}, not {dtype} of shape {tuple(shape)}"
-        )
+    if len(shape) != 2 or (batch.rows is None and shape[0] != batch.requests):
+        rows = f", with a row for each of the {batch.requests} requests" * (batch.rows is None)
+        raise StepError(f"page_table must have two dimensions{rows}; its shape is {tuple(shape)}")
     if batch.rows is not None and batch.last_row >= shape[0]:
         check_bounds("rows", batch.rows, 0, shape[0] - 1)
     if shape[1] < width:

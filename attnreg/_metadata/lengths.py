@@ -106,7 +106,7 @@ def _as_array(field: str, values: object) -> npt.NDArray[Any]:
             pass
     try:
         return np.asarray(values)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise StepError(f"{field} must be a flat list of integers: {error}") from None
 
 

@@ -147,7 +147,7 @@ def _from_host(name: str, values: Any, wanted: Input) -> npt.NDArray[Any]:
     """An array whose elements have the bytes of the input's."""
     try:
         given = np.asarray(values)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise StepError(f"{name} is not an array of numbers: {error}") from None
     if given.dtype.kind not in ("biufc" if wanted.dtype.is_complex else "biuf"):
         raise StepError(f"{name} is not an array of numbers for {wanted.dtype}, but {given.dtype}")

@@ -451,4 +451,6 @@ class Runtime:
     def _check_step(self, step: PreparedStep) -> None:
         if self._closed or not isinstance(step, PreparedStep) or step._runtime is not self:
             self._check_open()
+            if not isinstance(step, PreparedStep):
+                raise StepError(f"step must be what prepare returns, not {type(step).__name__}")
             raise StepError("the step was not prepared by this runner, since its last capture")

@@ -24,8 +24,10 @@ def test_steps_are_queued_without_a_read(mode):
     assert not [reason for reason in engine.runner.stats.reasons if "wait" in reason]
 
 
-def test_the_counts_are_read_when_the_step_runs():
-    engine, rejected = Engine([FULL]), torch.tensor([-9])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint32])
+def test_the_counts_are_read_when_the_step_runs(dtype):
+    engine = Engine([FULL], decode_sizes=[4], mixed_sizes=[4])
+    rejected = torch.tensor([9], dtype=dtype)
     engine.step({"a": 3})
     batch, x, histories = engine.schedule({"a": 1})
     step = engine.runner.prepare(Batch([1], [5], [[*batch.page_table[0], 9]], rejected=rejected))

@@ -44,6 +44,8 @@ def engine():
         ({"page_table": np.ones((2, 1))}, "page_table must be integers"),
         ({"page_table": np.ones((2, 0), int)}, "has 0 pages"),
         ({"page_table": torch.ones(2, 1)}, "page_table must be integers"),
+        ({"page_table": torch.ones(2, 1).short()}, "int32 or int64, not torch.int16"),
+        ({"page_table": torch.ones(2, dtype=int)}, r"two dimensions.* shape is \(2,\)"),
         ({"page_table": torch.ones(2, 1, dtype=int, device="meta")}, "tensor on meta"),
         ({"page_table": [[1], [1]], "computed_lens": [2, 3]}, "two new tokens in one slot"),
         ({"page_table": [[2, 0], [1, 1]], "computed_lens": [0, 4]}, r"\[1\] has page 1 twice"),
@@ -75,6 +77,8 @@ def test_missing_inputs_and_foreign_steps_are_refused(engine):
         engine.runner.run(Engine([FULL, STATE]).runner.prepare(GOOD), x=torch.ones(3, WIDTH))
     with pytest.raises(StepError, match=r"needs an attnreg\.Batch"):
         engine.runner.run([2, 1], x=torch.ones(3, WIDTH))
+    with pytest.raises(StepError, match="step must be what prepare returns, not Batch"):
+        engine.runner.accept(GOOD, [0, 0])
 
 
 def test_every_call_after_close_is_refused():
@@ -95,6 +99,7 @@ def qkv(positions, heads=4):
     [
         (lambda p: p, "did not run 1 of the plan's layers"),
         (lambda p: [attnreg.attention(*qkv(p), layer=0) for _ in "ab"], "ran twice"),
+        (lambda p: attnreg.attention(qkv(p)[0], None, None, layer=0), "give key and value"),
         (lambda p: attnreg.attention(*qkv(p), layer=1), "no attention layer 1"),
         (lambda p: attnreg.attention(*qkv(p, 8), layer=0), "layer 0: query must be"),
         (lambda p: attnreg.attention(*qkv(p), layer=0, sinks=torch.ones(4)), "has no sinks"),

@@ -76,6 +76,7 @@ def test_a_graph_has_no_more_request_rows_than_it_can_have_requests():
     [
         (lambda hidden: last_tokens(hidden) * 2, "if marked with attnreg.per_request"),
         (lambda hidden: per_request(hidden) if last_tokens(hidden) is not None else 0, "marked$"),
+        (lambda hidden: per_request(last_tokens(hidden).max(1)), "takes one tensor, not max"),
         (lambda hidden: last_tokens(hidden.T), "last_tokens needs a row for each"),
     ],
 )
