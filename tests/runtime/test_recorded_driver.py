@@ -41,6 +41,26 @@ def test_an_opaque_call_is_made_again_with_frozen_arguments():
     assert out.item() == 232
 
 
+SPARSE = torch.eye(2).flip(0).to_sparse()
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: torch.complex(x, x).conj() * 2, [2 - 2j, 4 - 4j]),
+        (lambda x: torch.complex(x, x).conj().imag * 2, [-2, -4]),
+        (lambda x: torch.sparse.mm(SPARSE, x[:, None]), [[2], [1]]),
+    ],
+    ids=["a lazy conjugate", "a lazy negation", "a sparse weight"],
+)
+def test_a_tensor_may_be_more_than_its_memory(function, expected):
+    x = torch.zeros(2)
+    graph, out = record(lambda: function(x))
+    x.copy_(torch.tensor([1, 2]))
+    graph.replay()
+    assert out.tolist() == expected
+
+
 def test_temporaries_are_not_kept():
     x, temporaries = torch.ones(4), []
 

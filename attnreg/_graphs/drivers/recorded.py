@@ -59,10 +59,14 @@ class _View:
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
+    is_conj: bool
+    is_neg: bool
 
     def on(self, memory: torch.UntypedStorage) -> torch.Tensor:
         empty = torch.empty(0, dtype=self.dtype, device=memory.device)
-        return empty.set_(memory, self.offset, self.shape, self.stride)
+        view = empty.set_(memory, self.offset, self.shape, self.stride)
+        view = view.conj() if self.is_conj else view
+        return view._neg_view() if self.is_neg else view
 
 
 @dataclass(slots=True)
@@ -93,7 +97,8 @@ class _Recorder(Watcher):
             return function(*args, **kwargs)
         arguments = _map(self._freeze, (args, kwargs))
         result = function(*args, **kwargs)
-        inputs = {id(tensor.untyped_storage()) for tensor in tensors_in((args, kwargs))}
+        dense = (each for each in tensors_in((args, kwargs)) if each.layout is torch.strided)
+        inputs = {id(tensor.untyped_storage()) for tensor in dense}
         allocates = {}
         for place, tensor in enumerate(tensors_in(result)):
             memory = tensor.untyped_storage()
@@ -107,13 +112,14 @@ class _Recorder(Watcher):
     def _freeze(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return value.copy()
-        if not isinstance(value, torch.Tensor):
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
             return value
         block = self._blocks.get(value.untyped_storage())
         if block is None:
             return value.detach()
         self._last_use[block] = len(self._calls)
-        return _View(block, value.dtype, value.shape, value.stride(), int(value.storage_offset()))
+        place = value.shape, value.stride(), int(value.storage_offset())
+        return _View(block, value.dtype, *place, value.is_conj(), value.is_neg())
 
     def finish(self) -> Graph:
         for block, index in enumerate(self._last_use):
