@@ -1,6 +1,7 @@
 """Following each state slot's length, to refuse a step that takes back more than it can."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from attnreg._contract.cache import Cache
-from attnreg._errors import StepError
+from attnreg._errors import AttnregWarning, StepError
 from attnreg._metadata.batch import CheckedBatch, Drafts, IntArray
 from attnreg._metadata.lengths import host_ints
 from attnreg._resolver.plan import Plan
@@ -18,6 +19,10 @@ from attnreg._runner.tensor_watch import memory_of
 from attnreg._specs.layers import StateSpec
 
 _UNCOUNTED = ". A write is seen only if the state was allocated outside torch.inference_mode"
+_REPEATED = (
+    "a step repeats the last one's lengths, and its state cannot take back so many tokens. "
+    "It runs, so that it can be timed, but its result and that state are not valid"
+)
 
 
 def held_drafts(plan: Plan, cache: Cache) -> torch.Tensor | None:
@@ -56,7 +61,7 @@ class StateHistory:
         # A run is the tokens that a slot has taken in with no gap. Drafts may span its steps.
         self._run_starts, self._greatest, self._last_starts, self._last_ends = self._slots[:4]
         self._is_lost = self._slots[4]
-        self._has_lost_any = False
+        self._has_lost_any = self._has_warned = False
 
     def notes(self) -> SlotNotes:
         storage, memory = weakref.ref(self._state.untyped_storage()), memory_of(self._state)
@@ -83,7 +88,9 @@ class StateHistory:
             return
         (computed, ends), greatest = _span(batch), self._greatest[slots]
         is_inside = (self._run_starts[slots] < computed) & (computed + self._most < greatest)
-        if is_inside.any() and not (drafts and drafts.passes):  # one who times a step may repeat it
+        if not is_inside.any():
+            return
+        if not (drafts and drafts.passes):  # one who times a step may repeat it
             is_inside &= (computed != self._last_starts[slots]) | (ends != self._last_ends[slots])
         if is_inside.any():
             request = is_inside.argmax()
@@ -99,6 +106,9 @@ class StateHistory:
                 + _UNCOUNTED
                 * self._state.is_inference()
             )
+        if not self._has_warned:
+            warnings.warn(_REPEATED, AttnregWarning, stacklevel=6)
+            self._has_warned = True
 
     def record(self, batch: CheckedBatch, more_passes: int) -> None:
         """Call it once the step has been queued."""

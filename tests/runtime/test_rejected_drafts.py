@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from attnreg import Batch, Cache, Loop, StepError
+from attnreg import AttnregWarning, Batch, Cache, Loop, StepError
 from tests.support import recurrent
 from tests.support.speculation import drafter
 from tests.support.toy import FULL, STATE, WIDTH, Engine, plan_for
@@ -49,7 +49,9 @@ def test_drafts_that_came_one_a_step_are_refused_too(step):
 
 def test_a_loop_that_times_steps_may_repeat_them_and_jump_between_contexts():
     engine = Engine([STATE], mode="NONE")
-    feed(engine, (0, 4), (4, 3), (4, 3), (50, 1), (9, 1), (50, 1), (50, 1), (0, 2), (2, 1))
+    with pytest.warns(AttnregWarning, match="repeats the last one's lengths") as caught:
+        feed(engine, (0, 4), (4, 3), (4, 3), (50, 1), (9, 1), (50, 1), (50, 1), (0, 2), (2, 1))
+    assert [each.filename for each in caught] == [__file__]
     assert engine.runner.stats.steps["NONE"] == 9
 
 
