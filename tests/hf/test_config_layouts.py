@@ -170,6 +170,7 @@ def test_each_rank_holds_whole_mamba2_groups(model_type, groups, a_rank):
     sizes = dict(zip(MAMBA_2[model_type].split(), (16, 64, groups, 128), strict=True))
     plan = plan_for({"model_type": model_type, "hidden_size": 512, **sizes}, tp=4)
     assert state_shapes(plan) == [(4 * 64 + a_rank * 2 * 128, 4), (4, 64, 128)]
+    assert all(group.spec.recurrence for group in plan.groups if group.spec.kind == "state")
 
 
 @pytest.mark.parametrize(("key_heads", "a_rank"), [(2, 1), (4, 1), (16, 4)])

@@ -25,6 +25,7 @@ ALIBI = ("bloom",)
 ALIBI_UNLESS_POSITIONED = ("baichuan",)
 # Their keys are those of a recurrence that attnreg names, and their code does more.
 OWN_RECURRENCE = ("zamba",)
+ALWAYS_SILU = ("zamba2",)  # after the convolution; their `hidden_act` is the MLP's
 ONLY_STATE = ("mamba", "mamba2", "falcon_mamba", "rwkv", "xlstm")
 
 # The scale of the scores, from the head size.

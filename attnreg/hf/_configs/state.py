@@ -31,7 +31,8 @@ def state_spec(keys: Keys) -> StateSpec:
 def _has_usual_activation(keys: Keys) -> bool:
     """A convolution before a scan ends in SiLU. One that stands alone has no activation."""
     activation = keys.get("mamba_hidden_act", "hidden_act")
-    return bool(keys.find("conv_L_cache")) or activation in (None, "silu", "swish")
+    is_silu = activation in (None, "silu", "swish") or keys.family in families.ALWAYS_SILU
+    return is_silu or bool(keys.find("conv_L_cache"))
 
 
 def _recurrence(keys: Keys) -> Recurrence | None:

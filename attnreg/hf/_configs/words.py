@@ -81,15 +81,17 @@ STATE = _any_of(rf"""
     {_STATE} linear_({_ATTENTION}) ({_ATTENTION}|mixer)_linear d_state state_(size|dim) recurrent
     conv(1d)?_(kernel|size|width|dim|cache)
 """)
-LATENT = _any_of(r"mla kv_(\w+_)?(rank|latent) latent_(kv|attention|attn) (qk|v)_head_dim")
+LATENT = _any_of(r"mla kv_(\w+_)?(rank|latent|lora) latent_(kv|attention|attn) (qk|v)_head_dim")
 
 # What a query sees, and how it scores it.
 MASKS = _any_of(rf"""
     windows? swa sliding alibi sinks? blocksparse bidirectional non_?causal mqa dilat\w+ landmarks?
     nsa dsa moba indexer mem_len memory_(tokens|slots|size) meta_tokens diff_v\d
     (sparse|local|cross|global|diff|differential|block|chunked|strided|relative)_({_ATTENTION})
-    ({_ATTENTION}|mixer)_(type|kind|cls|variant|mode|span|sparsity|top_?k|hidden_size)
-    ({_ATTENTION}|softmax|qk|sm)_(logits?_)?(scale|cap|soft_?cap\w*)
+    ({_ATTENTION}|mixer)_(type|kind|cls|variant|mode|span|sparsity|top_?k|hidden_size|chunk)
+    top_?k_({_ATTENTION}) rel(ative)?_(pos\w*_)?bias softmax_type
+    ({_ATTENTION}|softmax|qk|sm|query)_(logits?_)?(scal(e|ar|ing)|multiplier|cap|soft_?cap\w*)
+    ({_ATTENTION})_temperature scale_qk kv_(stride|pool\w*|downsampl\w+)
     {_both(f"kv|{_ATTENTION}", "compress|compressed|compression")} compress_ratios?
 """)
 
@@ -99,7 +101,8 @@ CAUSAL = _any_of(r"(?<!non_)(?<!for_)causal")
 SIZES = {
     "num_kv_heads": _any_of(r"(kv|key_value|key|value)_(n_)?(heads?$|groups) (query|gqa)_groups"),
     "num_heads": _any_of(rf"({_ATTENTION}|query|q|global|local)_heads"),
-    "head_dim": _any_of(r"head_(dims?|size) (size|dim)_per_head"),
+    "head_dim": _any_of(r"head_(dims?|size) (size|dim)_per_head (qk|key)_(dim|channels)"),
+    "head_value_dim": _any_of(r"(v|value)_(dim|channels) d_v"),
 }
 
 # Values that switch a feature off, or name plain attention or a kernel for it.
@@ -112,5 +115,5 @@ PLAIN = _any_of(rf"""
 COMMONPLACE = _any_of(r"""
     architectures model_type name path bias act eps epsilon tie tokens? ids? use_cache logits?
     (max|min)_length top_[kp] temperature do_sample return output topk first_k_dense n_group
-    id2label label2id scoring seq_aux [etp]p
+    id2label label2id scoring seq_aux [etp]p ^hidden_size$
 """)
