@@ -14,6 +14,7 @@ from attnreg._resolver.resolve import model_groups, plan_groups
 from attnreg._specs.config import Config
 from attnreg._specs.device import find_here
 from attnreg._specs.layers import AttentionSpec, Layer, StateSpec
+from attnreg._specs.validate import check_strings
 from attnreg.bench._attention import AttentionWorkload
 from attnreg.bench._cases import (
     Prefix,
@@ -36,7 +37,7 @@ def measure(
     config: Config | None = None,
     *,
     registry: Registry | None = None,
-    backends: Collection[str] = (),
+    backends: Sequence[str] = (),
     on_result: Callable[[Timing | Untimed], object] | None = None,
 ) -> Measurements:
     """Time each backend that can run here on each of a model's groups, over typical steps.
@@ -55,7 +56,8 @@ def measure(
         PlanError: No backend could be timed on any group.
     """
     config, registry = _on_this_machine(config or Config()), registry_or_installed(registry)
-    plugins = [registry[name] for name in backends] or list(registry)
+    named = dict.fromkeys(registry[name] for name in check_strings("backends", backends))
+    plugins = list(named or registry)
     groups, outcomes = model_groups(layers, config), list[Timing | Untimed]()
     for group in groups:
         is_state = isinstance(group.spec, StateSpec)
@@ -73,6 +75,7 @@ def measure(
     )
     if not results:
         reasons = "".join(f"\n  {groups[e.group]}, {e.backend}: {e.reason}" for e in untimed)
+        reasons = reasons or ": none of them serves this model's kinds of layer"
         raise PlanError(f"no backend could be timed on {config.device.name}{reasons}")
     specs = tuple(group.spec for group in groups)
     return Measurements(config=config, specs=specs, results=results, untimed=untimed)

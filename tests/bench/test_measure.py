@@ -52,6 +52,11 @@ def test_layers_with_each_feature_are_timed(layers):
     assert {each.case for each in measured.results} >= {"decode-one", "mixed"}
 
 
+def test_a_backend_that_is_named_twice_is_timed_once():
+    results = measure([FULL], CONFIG, backends=["reference", "Reference"]).results
+    assert len(results) == len({each.case for each in results})
+
+
 def test_an_indexer_that_chooses_poorly_gets_no_time():
     class Worst(ReferenceBackend):
         def select_tokens(self, metadata, step, call):

@@ -50,6 +50,7 @@ def test_explain_and_generate_choose_by_the_saved_result(model, capfd):
     ("arguments", "cause"),
     [
         (("bench", "--only", "tritn"), "did you mean triton"),
+        (("bench", "--only", "state"), "none of them serves this model's kinds of layer"),
         (("bench", "--backend", "triton"), "--only"),
         (("explain", "--measurements", __file__), "cannot read the measurements"),
         (("explain", "--measurements", "absent.json"), "absent.json"),
