@@ -8,7 +8,7 @@ from attnreg._specs.dtypes import COMPUTE_DTYPES
 from attnreg._specs.layers import AttentionSpec, Indexer, Spec
 from attnreg._specs.report import CacheLayout
 from attnreg.kit import _workloads as workloads
-from attnreg.kit._situations import RECURRENCES, SITUATIONS
+from attnreg.kit._situations import DRAFTS, RECURRENCES, SITUATIONS
 
 ANY_PAGE_SIZES = (1, 5, 64)
 # Each arrangement of the cache, with the promises that cover it.
@@ -27,7 +27,6 @@ _ODD_SIZES: dict[str, dict[str, int]] = {
     "causal_conv": {"channels": 300, "conv_width": 7},
 }
 _FAR_LIMIT = {"max_seq_len": 2**17 + 1}
-_DRAFTS = {"speculative_tokens": 3}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +80,7 @@ class CaseSpec:
         return replace(self, **changes)
 
 
-Named: TypeAlias = Iterator[tuple[str, CaseSpec]]
+NamedCases: TypeAlias = Iterator[tuple[str, CaseSpec]]
 
 # These run on the plain layer, or on the caller's own, and so need no further kernel.
 _QUICK_STRESSES = {
@@ -109,7 +108,7 @@ _THOROUGH_STRESSES = {
 _WITH_EACH_SITUATION = ("numerics", "long", "shared_prefixes")
 
 
-def quick_cases(*, platform: str, on_cpu: bool) -> Named:
+def quick_cases(*, platform: str, on_cpu: bool) -> NamedCases:
     """Few kernel variants: some libraries take minutes to compile each."""
     for name in SITUATIONS:
         yield name, CaseSpec(situation=name, model="stacked" if name == "fp8_kv" else "single")
@@ -125,7 +124,7 @@ def quick_cases(*, platform: str, on_cpu: bool) -> Named:
     yield "fp8_kv_numerics", _QUICK_STRESSES["numerics"].changed(situation="fp8_kv")
 
 
-def thorough_cases(*, on_cpu: bool, page_sizes: Sequence[int], plain_page: int) -> Named:
+def thorough_cases(*, on_cpu: bool, page_sizes: Sequence[int], plain_page: int) -> NamedCases:
     """`page_sizes` are those of the report, and `plain_page` is the plain case's."""
     yield from _dtypes()
     e5m2 = CaseSpec(situation="fp8_kv", config={"kv_dtype": "float8_e5m2"})
@@ -146,7 +145,7 @@ def thorough_cases(*, on_cpu: bool, page_sizes: Sequence[int], plain_page: int) 
     yield "whole_pages_window", CaseSpec(situation="sliding", spec={"window": 2 * plain_page})
     yield "speculative_1", CaseSpec(situation="speculative", config={"speculative_tokens": 1})
     for name in ("sliding", "chunked", "fp8_kv", "mla"):
-        yield f"{name}_speculative", CaseSpec(situation=name, config=_DRAFTS)
+        yield f"{name}_speculative", CaseSpec(situation=name, config=DRAFTS)
     trees = SITUATIONS["tree_drafts"].config
     for name in ("sliding", "chunked", "temperature", "fp8_kv", "mla"):
         yield f"{name}_trees", CaseSpec(situation=name, config=trees)
@@ -161,7 +160,7 @@ def thorough_cases(*, on_cpu: bool, page_sizes: Sequence[int], plain_page: int) 
         yield from _stressed_situations()
 
 
-def own_cases(layer: Spec, *, on_cpu: bool, thorough: bool) -> Named:
+def own_cases(layer: Spec, *, on_cpu: bool, thorough: bool) -> NamedCases:
     """The cases for one of the caller's layers."""
     cases = {
         "decode": CaseSpec(workload=workloads.edges),
@@ -185,11 +184,11 @@ def _has_heads_to_expand(spec: AttentionSpec) -> bool:
     return spec.latent is not None and spec.head_dim > spec.latent.rope_dim and not spec.indexer
 
 
-def _dtypes() -> Named:
+def _dtypes() -> NamedCases:
     return ((dtype, CaseSpec(config={"dtype": dtype})) for dtype in COMPUTE_DTYPES)
 
 
-def _feature_cases(on_cpu: bool) -> Named:
+def _feature_cases(on_cpu: bool) -> NamedCases:
     """Features that meet in a kernel."""
     fp8, lse = {"kv_dtype": "float8_e4m3fn"}, {"lse": True}
     for name in ("spans", "alibi", "value_width", "shared_kv"):
@@ -198,7 +197,7 @@ def _feature_cases(on_cpu: bool) -> Named:
         yield f"{name}_lse", CaseSpec(situation=name, config=lse, narrow=True)
     for name in ("expanded_latent", "indexer"):
         yield f"{name}_fp8_kv", CaseSpec(situation=name, config=fp8, narrow=True)
-    yield "indexer_speculative", CaseSpec(situation="indexer", config=_DRAFTS, layout="interleaved")
+    yield "indexer_speculative", CaseSpec(situation="indexer", config=DRAFTS, layout="interleaved")
     yield (
         "wider_values",
         CaseSpec(situation="value_width", spec={"head_dim": 64}, layout="unmatched"),
@@ -208,13 +207,13 @@ def _feature_cases(on_cpu: bool) -> Named:
         yield "indexer_2048", CaseSpec(situation="indexer", spec={"indexer": indexer})
 
 
-def _recurrence_cases() -> Named:
+def _recurrence_cases() -> NamedCases:
     for name in RECURRENCES:
         case = CaseSpec(situation=name)
         yield f"{name}_plain", case.changed(config={"speculative_tokens": 1}, plain_calls=True)
         yield f"{name}_odd", case.changed(spec=_ODD_SIZES[name])
         yield f"{name}_float16", case.changed(config={"dtype": "float16"})
-        case = case.changed(workload=workloads.brief, config=_DRAFTS)
+        case = case.changed(workload=workloads.brief, config=DRAFTS)
         yield f"{name}_groups", case.changed(model="groups", layout="interleaved")
         yield f"{name}_large_cache", case.changed(cache="large")
         yield f"{name}_memory", _QUICK_STRESSES["memory"].changed(situation=name)
@@ -223,7 +222,8 @@ def _recurrence_cases() -> Named:
     yield "bfloat16_state", CaseSpec(situation="mamba2", spec={"state_dtype": "bfloat16"})
 
 
-def _stressed_situations() -> Named:
+def _stressed_situations() -> NamedCases:
+    """What an accelerator runs within other cases, and more that only the CPU can afford."""
     stresses = _QUICK_STRESSES | _THOROUGH_STRESSES
     for name, situation in SITUATIONS.items():
         if name == "decode" or situation.fallback:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from attnreg._specs.dtypes import COMPUTE_DTYPES
 from attnreg._specs.layers import Latent
 from attnreg.kit import _workloads as workloads
-from attnreg.kit._cases import LAYOUTS, CaseSpec, Named
+from attnreg.kit._cases import LAYOUTS, CaseSpec, NamedCases
 from attnreg.kit._situations import RECURRENCES
 
 Change: TypeAlias = dict[str, Any]
@@ -126,7 +126,7 @@ _FAMILIES: dict[str, tuple[int, list[Axis], list[Axis]]] = {
 }
 
 
-def drawn_cases(accepts: Callable[[CaseSpec], bool], *, rounds: int, builds: bool) -> Named:
+def drawn_cases(accepts: Callable[[CaseSpec], bool], *, rounds: int, builds: bool) -> NamedCases:
     """Each axis deals its values like a deck of cards, so that all occur before any recurs.
 
     A value that the report refuses, with those drawn before it, gives way to the next.

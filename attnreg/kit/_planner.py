@@ -239,7 +239,8 @@ class Planner:
 
     def _first_accepted(self, outline: CaseSpec) -> tuple[tuple[Spec, ...], Plan] | None:
         """What an outline leaves open takes its usual value, or else one that the backend takes."""
-        options = {**SITUATIONS[outline.situation].config, **outline.config}
+        added = SITUATIONS[outline.situation].config
+        options = {**added, **outline.config}
         if self._own_options:
             # The caller's options stand. A situation may still add drafts or an fp8 cache.
             defaults = {
@@ -248,7 +249,7 @@ class Planner:
                 "kv_dtype": self._own_options["dtype"],
             }
             own = {k: v for k, v in self._own_options.items() if defaults.get(k) != v}
-            options = {**SITUATIONS[outline.situation].config, **own}
+            options = {**added, **own}
         # Interpreters are surest in float32, and devices serve in bfloat16.
         dtypes = COMPUTE_DTYPES if self._device.platform == "cpu" else COMPUTE_DTYPES[::-1]
         chosen = [options.pop("dtype")] if "dtype" in options else dtypes
@@ -259,7 +260,8 @@ class Planner:
         return None
 
     def _small_config(self, outline: CaseSpec, **options: Any) -> Config:
-        small = _SMALL._replace(max_tokens=max(48, 1 + options.get("speculative_tokens", 0)))
+        query_len = 1 + options.get("speculative_tokens", 0)
+        small = _SMALL._replace(max_tokens=max(_SMALL.max_tokens, query_len))
         return Config(
             device=self._device,
             backend=self._plugin.name,

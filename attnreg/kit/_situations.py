@@ -51,14 +51,14 @@ RECURRENCES = {
     "causal_conv": "convolution",
 }
 """Titles, by the feature that a backend lists."""
-_DRAFTS = {"speculative_tokens": 3}
+DRAFTS = {"speculative_tokens": 3}
 _INDEXER = Indexer(num_heads=16, head_dim=128, top_k=20)
 
 # The cap, the length and the top-k are small, so that short contexts feel them.
 SITUATIONS = {
     "decode": Situation("plain decode"),
-    "speculative": Situation("speculative", config=_DRAFTS),
-    "tree_drafts": Situation("trees", config={**_DRAFTS, "tree_drafts": True}),
+    "speculative": Situation("speculative", config=DRAFTS),
+    "tree_drafts": Situation("trees", config={**DRAFTS, "tree_drafts": True}),
     "sliding": Situation("sliding window", kind="sliding"),
     "chunked": Situation("chunked", kind="chunked"),
     "sinks": Situation("sinks", spec={"sinks": True}),
@@ -76,7 +76,7 @@ SITUATIONS = {
     "state": Situation("state", kind="state"),
     **{name: Situation(title, "state", name) for name, title in RECURRENCES.items()},
     **{
-        f"{name}_speculative": Situation(f"speculative {title}", "state", name, config=_DRAFTS)
+        f"{name}_speculative": Situation(f"speculative {title}", "state", name, config=DRAFTS)
         for name, title in RECURRENCES.items()
     },
 }

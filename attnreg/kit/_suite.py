@@ -1,6 +1,6 @@
 """One backend's cases on one device: which there are, and running them."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from importlib import metadata
 from typing import TYPE_CHECKING, TypeAlias
@@ -14,7 +14,7 @@ from attnreg._specs.layers import Layer, Spec, group_layers
 from attnreg._specs.validate import check_strings, choose, normalize
 from attnreg.kit._batches import BatchSpec
 from attnreg.kit._budget import ACCELERATOR, CPU, INTERPRETER
-from attnreg.kit._cases import CaseSpec, Named, own_cases, quick_cases, thorough_cases
+from attnreg.kit._cases import CaseSpec, NamedCases, own_cases, quick_cases, thorough_cases
 from attnreg.kit._causes import is_named_mistake
 from attnreg.kit._draws import drawn_cases
 from attnreg.kit._planner import PlannedCase, Planner
@@ -113,7 +113,7 @@ class Suite:
         summary = f"the report accepts no case on {self._device.name}"
         return {**self._accepted(self._outlines())} or {"decode": self._refused("decode", summary)}
 
-    def _named(self, wanted: Collection[str]) -> Named:
+    def _named(self, wanted: Collection[str]) -> NamedCases:
         missing = set(wanted)
         for name, outline in self._outlines():
             if name in missing:
@@ -122,7 +122,7 @@ class Suite:
             if not missing:
                 return
 
-    def _outlines(self) -> Named:
+    def _outlines(self) -> NamedCases:
         yield from quick_cases(platform=self._device.platform, on_cpu=self._on_cpu)
         if not self._thorough:
             return
@@ -152,7 +152,7 @@ class Suite:
             cases[name] = self._refused(name, f"{layer.kind}, {describe_spec(layer)}")
         return cases
 
-    def _accepted(self, outlines: Iterator[tuple[str, CaseSpec]]) -> dict[str, PlannedCase]:
+    def _accepted(self, outlines: NamedCases) -> dict[str, PlannedCase]:
         """Of two with one name, or that come to the same, the first is kept."""
         found: dict[tuple[object, ...], tuple[str, PlannedCase]] = {}
         names = set()

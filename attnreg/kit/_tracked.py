@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
 
 def untouched(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """A tensor that, on the CPU, takes memory only where it is used. It lies in a sparse file."""
@@ -54,7 +56,7 @@ class TrackedTensor:
 
     def put(self, where: object, before: torch.Tensor, after: torch.Tensor) -> None:
         for shadow, values in ((self._before, before), (self._after, after)):
-            shadow.view(_BITS[self.dtype.itemsize])[where] = _bits(values.to(self.dtype))  # type: ignore[index]
+            self._bits(shadow)[where] = self._bits(values.to(self.dtype))  # type: ignore[index]
 
     def send(self) -> None:
         if self._is_whole:
@@ -71,7 +73,7 @@ class TrackedTensor:
     def wrong_slot(self) -> tuple[str, bool] | None:
         """The first slot that is wrong, and whether the step should have left it alone."""
         now = self.read()
-        if torch.equal(*(each.view(_BITS[self.dtype.itemsize]) for each in (now, self._after))):
+        if torch.equal(self._bits(now), self._bits(self._after)):
             return None
         wrong = (now != self._after).flatten(len(self._axes)).any(-1)
         if self.tolerance is not None:
@@ -83,16 +85,13 @@ class TrackedTensor:
         place = ", ".join(f"{axis} {n}" for axis, n in zip(self._axes, indices, strict=True))
         return f"{self.name} at {place}", torch.equal(self._before[at], self._after[at])
 
+    def _bits(self, values: torch.Tensor) -> torch.Tensor:
+        """An integer for each element, so that NaNs and signed zeros are kept and compared."""
+        return values.view(_BITS[self.dtype.itemsize])
+
     def _is_near(self, now: torch.Tensor, tolerance: float) -> torch.Tensor:
         """Where NaN is expected of a slot in use, anything will do."""
         now, after = (each.view(self.dtype).double().flatten(1) for each in (now, self._after))
         errors = (now - after).where(~after.isnan(), 0).norm(dim=1)
         is_near: torch.Tensor = errors <= tolerance * after.nan_to_num().norm(dim=1)
         return is_near & (self._after != 0xFF).flatten(1).any(1)
-
-
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-
-
-def _bits(values: torch.Tensor) -> torch.Tensor:
-    return values.view(_BITS[values.itemsize])

@@ -196,10 +196,11 @@ def _lookalikes(g: Geometry) -> list[BatchSpec]:
     """Neighbours that a backend which reuses its last plan may take for the same step."""
     short, long, query = g.edge, 4 * g.edge + g.window, g.query_len
     first, grown = g.decode(long, short), g.decode(long + query, short + query)
-    prompts = replace(mixed((5, 0), (2, short)), in_order=True)
+    shuffled = mixed((5, 0), (2, short))
+    ordered = replace(shuffled, in_order=True)
     decodes = [first, first, *(replace(each, in_order=True) for each in (first, first, grown))]
     decodes.append(g.decode(short + query, long + query))
-    others = [prompts, prompts, mixed((5, 0), (2, short)), mixed((2, 3), (5, short - 3))]
+    others = [ordered, ordered, shuffled, mixed((2, 3), (5, short - 3))]
     return [*decodes, *others, *eagerly(*decodes[:2], decodes[-1], *others[1:])]
 
 
