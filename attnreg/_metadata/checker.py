@@ -148,7 +148,13 @@ class BatchChecker:
         if not needs_host_lengths:
             bounds = np.minimum(bounds, min(room, config.max_seq_len))
 
-        checked = self._lengths.check(query_lens, bounds - query_lens)
+        try:
+            checked = self._lengths.check(query_lens, bounds - query_lens)
+        except StepError as error:
+            raise StepError(
+                f"{error}. Here query_lens are the steps in query_starts, and computed_lens are "
+                "what host_seq_lens, or the width of page_table, leaves before them"
+            ) from None
         for name, tensor, needed, most in (
             ("seq_lens", batch.seq_lens, checked.requests, config.max_seqs),
             ("page_table", batch.page_table, checked.requests, 2**31),

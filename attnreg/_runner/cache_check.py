@@ -1,6 +1,6 @@
 """Holding an engine's cache against the plan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -44,6 +44,8 @@ def _check_group(
 ) -> int:
     is_state = isinstance(group.spec, StateSpec)
     name, by_layer = ("cache.state", cache.state) if is_state else ("cache.kv", cache.kv)
+    if not isinstance(by_layer, Mapping):
+        raise ConfigError(f"{name} must be a dict by layer index, not {type(by_layer).__name__}")
     sizes, readers = set(), reading_layers(cache, group)
     for layer in group.layers:
         where = f"{name}[{layer}]"

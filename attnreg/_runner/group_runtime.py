@@ -28,7 +28,7 @@ from attnreg._resolver.plan import Plan
 from attnreg._runner.cache_check import check_kv
 from attnreg._runner.plan_check import runnable_plan
 from attnreg._specs.layers import AttentionSpec
-from attnreg._specs.modes import GraphMode
+from attnreg._specs.modes import GraphMode, GraphSupport
 from attnreg._specs.report import Need, Padding
 from attnreg._specs.validate import check_count, check_flag
 
@@ -73,8 +73,8 @@ class GroupRuntime:
         self._registry = registry = registry_or_installed(registry)
         plan = runnable_plan(plan, registry, driver)
         check_count("group", group, least=0, most=len(plan.groups) - 1)
-        check_count("num_pages", num_pages, most=(2**31 - 1) // plan.page_size)
-        check_count("scratch_page", scratch_page, least=0, most=num_pages - 1)
+        num_pages = check_count("num_pages", num_pages, most=(2**31 - 1) // plan.page_size)
+        scratch_page = check_count("scratch_page", scratch_page, least=0, most=num_pages - 1)
         self._group = chosen = plan.groups[group]
         if not isinstance(chosen.spec, AttentionSpec):
             raise ConfigError(f"{chosen} has no page table; a GroupRuntime runs attention layers")
@@ -243,10 +243,13 @@ class GroupRuntime:
         plan = self._plan
         config, mode, choice = plan.config, plan.mode, self._group.served_by
         if not (mode.has_decode_graphs if decode or ragged else mode.mixed_mode is GraphMode.FULL):
-            raise StepError(
-                f"the plan's mode, {mode}, has no full graphs for such a step; "
-                f"{choice.limit.backend} reports {choice.level.name}: {choice.limit.support.reason}"
-            )
+            limit = choice.limit
+            cause = f"{limit.backend} reports {choice.level.name}: {limit.support.reason}"
+            if choice.level is GraphSupport.ALWAYS:
+                cause = (
+                    str(plan.downgrades[0]) if plan.downgrades else "ask Config for one that has"
+                )
+            raise StepError(f"the plan's mode, {mode}, has no full graphs for such a step; {cause}")
         if decode and (tokens % config.query_len or tokens > config.decode_tokens):
             raise StepError(
                 f"a decode graph has a multiple of {config.query_len} tokens, "

@@ -87,7 +87,7 @@ class Inputs:
         self.declared, self._device = dict(declared), driver.device
         self._buffers: dict[str, InputBuffer] = {}
         for name, each in declared.items():
-            if name in RESERVED_NAMES or not isinstance(each, Input):
+            if not isinstance(name, str) or name in RESERVED_NAMES or not isinstance(each, Input):
                 raise ConfigError(
                     f"inputs[{name!r}] must be a TokenInput or a RequestInput, under a name other "
                     f"than {' or '.join(RESERVED_NAMES)}"

@@ -81,6 +81,10 @@ class Runner:
         with together(self._ranks):
             if (check_split_ops(split_ops) or compiler) and not plan.config.compile:
                 raise ConfigError("split_ops and compiler need a plan with compile=True")
+            if not callable(forward):
+                raise ConfigError(f"forward must be a function or a module, not {forward!r}")
+            if not isinstance(inputs or {}, Mapping):
+                raise ConfigError(f"inputs must be a dict of declarations by name, not {inputs!r}")
             if not isinstance(loop, Loop | None):
                 raise ConfigError(f"loop must be an attnreg.Loop, not {type(loop).__name__}")
             self._forward, self._inputs = forward, dict(inputs or {})

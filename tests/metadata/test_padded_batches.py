@@ -120,6 +120,7 @@ def test_for_any_other_backend_they_may_be_upper_bounds(derivation):
         ({"query_starts": [1, 3]}, "must start at 0"),
         ({"query_starts": [0, 0, 3]}, r"query_lens\[0\] is 0"),
         ({"query_starts": [0, 9]}, "slot_mapping has 8 rows; it needs 9"),
+        ({"host_seq_lens": [2]}, "is -1, .* what host_seq_lens, or the width"),
         ({"decode": True}, "each request must bring 1 tokens"),
         ({"seq_lens": [3]}, "seq_lens must be a tensor"),
         ({"page_table": torch.zeros(4, 10, dtype=torch.int64)}, "page_table must be torch.int32"),
@@ -138,6 +139,12 @@ def test_a_graph_that_the_backend_cannot_hold_is_refused_with_its_reason():
     support = Support(GraphSupport.UNIFORM_BATCH, "its offsets freeze")
     engine = PaddedEngine(FULL, registry_of(make_plugin("decodes", support)))
     with pytest.raises(StepError, match="decodes reports UNIFORM_BATCH: its offsets freeze"):
+        engine.capture(8, decode=False)
+
+
+def test_a_backend_that_could_hold_it_is_not_blamed():
+    engine = PaddedEngine(FULL, mode="FULL_DECODE_ONLY")
+    with pytest.raises(StepError, match="for such a step; ask Config for one that has"):
         engine.capture(8, decode=False)
 
 

@@ -53,6 +53,7 @@ def pages(count=PAGES, page=4, **options):
     ("kv", "message"),
     [
         ({}, r"cache.kv\[0\] is missing"),
+        ([KVCache(pages(), pages())], "must be a dict by layer index, not list"),
         ({0: KVCache(pages(page=8), pages())}, "keys must be float32 of shape"),
         ({0: KVCache(pages(), pages(dtype=torch.half))}, "values must be float32"),
         ({0: KVCache(pages(), pages(device="meta"))}, "on cpu"),

@@ -51,6 +51,12 @@ def test_a_bad_declaration_is_refused(kind, fields):
         kind(torch.int32, **fields)
 
 
+@pytest.mark.parametrize("inputs", [TokenInput(torch.int32), ["x"], {0: TokenInput(torch.int32)}])
+def test_declarations_need_names(inputs):
+    with pytest.raises(ConfigError, match="name"):
+        Engine([FULL], runner={"inputs": inputs})
+
+
 def test_a_shape_may_be_a_bare_size_or_numpys():
     assert TokenInput(torch.float32, 8).shape == TokenInput(torch.float32, np.array([8])).shape
     assert attnreg.TokenInput(torch.bfloat16, [2, 3], float("-inf")).shape == (2, 3)
