@@ -129,7 +129,7 @@ class TensorWatch:
     def note_new_memory(self, tensor: torch.Tensor) -> None:
         self._is_suspect |= id(tensor) in self._watched
 
-    def note_registration(self, module: nn.Module) -> None:
+    def note_addition(self, module: nn.Module) -> None:
         """torch announces no deletion, but one is mostly followed by a new member."""
         self._is_suspect |= id(module) in self._owners
 
@@ -208,7 +208,8 @@ class _Listeners:
         # A scripted module's members are no dicts, and have no `get`.
         olds = [members[name] for members in _members(module) if name in members]
         for watch in self._alive():
-            watch.note_registration(module)
+            if not olds or olds[0] is None:
+                watch.note_addition(module)
             if olds and olds[0] is not new:
                 watch.note_replacement(module, name, olds[0], new)
 
