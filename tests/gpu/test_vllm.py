@@ -7,6 +7,7 @@ import collections
 import contextlib
 import importlib.util
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 
@@ -22,6 +23,7 @@ from tests.support.serving import (
     one_token_hit,
     save_eagle,
     serve,
+    watch_compiles,
     watch_steps,
 )
 
@@ -46,7 +48,7 @@ OPTIONS = {
     "logprobs_mode": "raw_logits",
     "max_logprobs": VOCAB,
 }
-ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+PATIENCE_SECONDS = 420
 ALTERNATING = {"sliding_window": 100, "layer_types": ["sliding_attention", "full_attention"]}
 
 
@@ -123,9 +125,9 @@ CASES = {
     "eagle": Case(LLAMA, drafts="eagle"),
     "contract_1": Case(LLAMA, "ATTNREG_EXAMPLE"),
     "flashinfer": Case(LLAMA, "ATTNREG_FLASHINFER"),
-    # vLLM sizes this cache by the GPU's free memory, so it starts when the others have.
+    # vLLM sizes this cache by the GPU's free memory, so it starts when the others are done.
     "measured_cache": Case(
-        LLAMA, options={"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.1}
+        LLAMA, options={"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.1, "held": True}
     ),
 }
 
@@ -159,7 +161,6 @@ def save(model, folder):
 
 def start(case, weights, folder):
     options = OPTIONS | case.model.options | case.options
-    options["environment"] = ENVIRONMENT | options.get("environment", {})
     options["compilation_config"] = {
         "mode": "VLLM_COMPILE" if case.compiled else "NONE",
         "cudagraph_mode": case.mode,
@@ -177,57 +178,65 @@ def start(case, weights, folder):
 
 
 def run(llm, requests):
-    steps = watch_steps(llm)
-    return serve(llm, requests, VOCAB), steps
+    steps, compiled = watch_steps(llm), watch_compiles()
+    return serve(llm, requests, VOCAB), steps, compiled
 
 
-def compare(case, ours, peer):
+def compare(case, ours, peer, expected, after):
     """Both generate the same tokens: random ones, or when drafting, those that ours chooses."""
+    wait(after)
     requests = [replace(each, forced=None) if case.drafts else each for each in traffic()]
-    results, steps = ours.call(run, requests)
+    results, steps, compiled = ours.call(run, requests)
+    if not case.drafts:
+        return results, expected.result(), steps, compiled
     requests = [
         replace(each, forced=got.tokens) for each, got in zip(requests, results, strict=True)
     ]
-    return results, peer.call(run, requests)[0], steps
+    return results, peer.call(serve, requests, VOCAB), steps, compiled
 
 
 @pytest.fixture(scope="module")
 def comparisons(request, tmp_path_factory):
-    """A future for each selected case."""
-    names = [
+    """For each selected case, a call that waits for it. An engine that hangs fails only its own."""
+    selected = {
         item.callspec.params["name"]
         for item in request.session.items
         if item.module is request.module
-    ]
-    if why_unavailable(needs_cubins=False):
-        names = [name for name in names if name != "flashinfer"]
+    }
     with contextlib.ExitStack() as stack:
         patch = stack.enter_context(pytest.MonkeyPatch.context())
         install_plugins(patch, tmp_path_factory.mktemp("site"))
-        threads = stack.enter_context(ThreadPoolExecutor(len(CASES)))
-        saved, peers, futures = {}, {}, {}
+        patch.setenv("OMP_NUM_THREADS", "1")  # the engines already fill the cores
+        threads = stack.enter_context(ThreadPoolExecutor(2 * len(CASES)))
+        saved, peers, expected, futures = {}, {}, {}, {}
+        deadline = time.monotonic() + PATIENCE_SECONDS
 
         def engine(case):
             if case.model not in saved:
                 saved[case.model] = save(case.model, tmp_path_factory.mktemp("model") / "model")
-            return stack.enter_context(contextlib.closing(start(case, *saved[case.model])))
+            return stack.enter_context(start(case, *saved[case.model]))
 
-        for name in sorted(names, key=list(CASES).index):
-            case = CASES[name]
-            if case.model not in peers:
-                peers[case.model] = engine(Case(case.model, case.model.peer))
-            if name == "measured_cache":
-                wait(futures.values())
-                peers[case.model].call(id)
-            futures[name] = threads.submit(compare, case, engine(case), peers[case.model])
-        yield futures
+        for name in filter(selected.__contains__, CASES):
+            case, model = CASES[name], CASES[name].model
+            if name == "flashinfer" and why_unavailable(needs_cubins=False):
+                continue
+            if model not in peers:
+                peers[model] = engine(Case(model, model.peer))
+                expected[model] = threads.submit(peers[model].call, serve, traffic(), VOCAB)
+            after = [*futures.values(), *expected.values()] if case.options.get("held") else []
+            sides = (engine(case), peers[model], expected[model])
+            futures[name] = threads.submit(compare, case, *sides, after)
+        yield {
+            name: lambda future=future: future.result(max(0, deadline - time.monotonic()))
+            for name, future in futures.items()
+        }
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_logits_are_those_of_vllm_s_own_backend(comparisons, name):
     if name not in comparisons:
         pytest.skip("needs FlashInfer")
-    case, (results, expected, steps) = CASES[name], comparisons[name].result()
+    case, (results, expected, steps, compiled) = CASES[name], comparisons[name]()
     assert [each.tokens for each in results] == [each.tokens for each in expected]
     ours, theirs = (
         torch.tensor([row for each in side for row in each.scores]) for side in (results, expected)
@@ -243,3 +252,4 @@ def test_the_logits_are_those_of_vllm_s_own_backend(comparisons, name):
         assert any(mode == "FULL" and tokens == 4 * requests for mode, requests, tokens in steps)
     elif case.model is not NEMOTRON:
         assert (steps[1], results[1].cached_tokens) == (("FULL", 2, 2), STEP_TOKENS + 1)
+    assert [kernel for kernel in compiled if kernel.startswith("attnreg")] == []

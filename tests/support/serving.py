@@ -107,6 +107,15 @@ def watch_steps(llm):
     return steps
 
 
+def watch_compiles():
+    """A list that gains the full name of each Triton kernel that is compiled from now on."""
+    from triton import knobs
+
+    kernels = []
+    knobs.runtime.jit_post_compile_hook = lambda fn, **_: kernels.append(f"{fn.module}.{fn.name}")
+    return kernels
+
+
 def attention_layers(llm):
     from vllm.config import get_layers_from_vllm_config
     from vllm.model_executor.layers.attention import Attention
