@@ -4,11 +4,9 @@ A step runs from the batch on the host to the greedy tokens on the device.
 """
 
 import functools
-import gc
 import json
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +15,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import attnreg
 from attnreg.hf._engine import TOLERANCE
-from tests.benchmarks import serving
+from tests.benchmarks import kept, serving
 from tests.benchmarks.models import NEMOTRON, nemotron, prompts_for
 from tests.benchmarks.serving import DECODE_STEPS
 from tests.benchmarks.timing import check_close, wall_us
 from tests.support.remote import RemoteEngine
 
-MAX_SEQ_LEN, PAGE_SIZE, STREAM_SLOTS = 2048, 16, 16
+MAX_SEQS, MAX_SEQ_LEN, PAGE_SIZE, STREAM_SLOTS = 32, 2048, 16, 16
 PREFILL, DECODE_CONTEXT = 2048, 512 - DECODE_STEPS // 2
 VLLM_OPTIONS = {
     **serving.OPTIONS,
@@ -31,7 +29,6 @@ VLLM_OPTIONS = {
     "mamba_ssm_cache_dtype": "float32",
     "enable_prefix_caching": False,
     "max_model_len": 4096,
-    "max_num_seqs": 32,
 }
 
 
@@ -97,25 +94,19 @@ def prefill_us(engine, model, lengths):
     return steps_us(engine, model, lengths, [0] * len(lengths), 1, last_rows(lengths))
 
 
-@functools.cache
+@kept.once
 def nemotron_engine():
-    return engine_for(nemotron(), max_seqs=32, compile=True)
+    kept.lifetime.callback(nemotron.cache_clear)
+    return kept.lifetime.enter_context(engine_for(nemotron(), max_seqs=MAX_SEQS, compile=True))
 
 
-@functools.cache
+@kept.once
 def decode_us(requests):
     contexts = [DECODE_CONTEXT] * requests
     return steps_us(nemotron_engine(), nemotron(), [1] * requests, contexts, DECODE_STEPS)
 
 
-def vllm_prefill_us(llm, prompts):
-    start = time.perf_counter()
-    serving.submit(llm, prompts, 1)
-    serving.drain(llm)
-    return (time.perf_counter() - start) * 1e6
-
-
-@functools.cache
+@kept.once
 def vllm_us():
     """vLLM starts while our engine does, and is timed first."""
     # vLLM knows the widths under the names that the model was published with.
@@ -130,21 +121,20 @@ def vllm_us():
     }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        peer = RemoteEngine(folder, **VLLM_OPTIONS)
+        with RemoteEngine(folder, **VLLM_OPTIONS) as peer:
 
-        def median(measure, lengths, repeats):
-            prompts = prompts_for(nemotron(), lengths)
-            return statistics.median([peer.call(measure, prompts) for _ in range(1 + repeats)][1:])
+            def median(measure, lengths, repeats):
+                prompts = prompts_for(nemotron(), lengths)
+                times = [peer.call(measure, prompts) for _ in range(1 + repeats)]
+                return statistics.median(times[1:])
 
-        try:
             nemotron_engine()
+            first_token_us = functools.partial(serving.generate_us, new_tokens=1)
             return {
-                "prefill": median(vllm_prefill_us, [PREFILL], 7),
+                "prefill": median(first_token_us, [PREFILL], 7),
                 "decode-1": median(serving.decode_us, [DECODE_CONTEXT], 3),
                 "decode-32": median(serving.decode_us, [DECODE_CONTEXT] * 32, 3),
             }
-        finally:
-            peer.close()
 
 
 def row(ours_us, peer_us, peer, **more):
@@ -181,60 +171,58 @@ def stream_steps(prompts, new_tokens, device):
     while True:
         left = {r: len(prompts[r]) + new_tokens[r] - 1 - computed[r] for r in running}
         free += [slots[request] for request in running if not left[request]]
-        kept = [at for at, request in enumerate(running) if left[request]]
+        going_on = [at for at, request in enumerate(running) if left[request]]
         joining, waiting = waiting[: len(free)], waiting[len(free) :]
         slots |= {request: free.pop() for request in joining}
-        if not (running := [running[at] for at in kept] + joining):
+        if not (running := [running[at] for at in going_on] + joining):
             return
-        lengths = [1] * len(kept) + [len(prompts[request]) for request in joining]
+        lengths = [1] * len(going_on) + [len(prompts[request]) for request in joining]
         batch = batch_of(lengths, [computed[r] for r in running], [slots[r] for r in running])
         ids = [token for request in joining for token in prompts[request]]
         yield (
             batch,
             running,
-            *(torch.tensor(t, dtype=torch.long, device=device) for t in (ids, kept)),
+            *(torch.tensor(t, dtype=torch.long, device=device) for t in (ids, going_on)),
         )
         for request, length in zip(running, lengths, strict=True):
             computed[request] += length
 
 
-def stream_us(model, mode, requests=128, **options):
+def stream_us(engine, model, requests=128):
     """Tokens are fed back on the device, so the host runs as far ahead as it can in any mode."""
     draw = np.random.default_rng(0)
     prompts = prompts_for(model, draw.integers(32, 257, requests).tolist())
     steps = list(stream_steps(prompts, draw.integers(8, 65, requests).tolist(), model.device))
-    with engine_for(model, mode=mode, max_seqs=STREAM_SLOTS, **options) as engine:
 
-        def run():
-            sampled = [steps[0][2]]
-            for batch, _, ids, kept in steps:
-                ids = torch.cat([sampled[-1][kept], ids])
-                logits = engine.step(batch, ids, rows=last_rows(batch.query_lens))
-                sampled.append(logits.argmax(dim=-1))
-            return sampled[1:], logits
+    def run():
+        sampled = [steps[0][2]]
+        for batch, _, ids, going_on in steps:
+            ids = torch.cat([sampled[-1][going_on], ids])
+            logits = engine.step(batch, ids, rows=last_rows(batch.query_lens))
+            sampled.append(logits.argmax(dim=-1))
+        return sampled[1:], logits
 
-        sampled, logits = run()
-        last = steps[-1][1][0]
-        turns = zip(steps, sampled, strict=True)
-        own = [int(tokens[step[1].index(last)]) for step, tokens in turns if last in step[1]]
-        ids = torch.tensor(prompts[last] + own[:-1], device=model.device)
-        check_logits(f"the stream in {mode}", model, ids, logits[0])
-        return wall_us(run, repeats=3, warm_up=0)
+    sampled, logits = run()
+    last = steps[-1][1][0]
+    turns = zip(steps, sampled, strict=True)
+    own = [int(tokens[step[1].index(last)]) for step, tokens in turns if last in step[1]]
+    ids = torch.tensor(prompts[last] + own[:-1], device=model.device)
+    check_logits(f"the stream in {engine.plan.mode}", model, ids, logits[0])
+    return wall_us(run, repeats=3, warm_up=0)
 
 
 def stream():
-    modes = ("FULL", "FULL_DECODE_ONLY")
-    ours_us, peer_us = (stream_us(nemotron(), mode, compile=True) for mode in modes)
+    """The two engines differ in their mode alone."""
+    ours_us = stream_us(nemotron_engine(), nemotron())
+    with engine_for(nemotron(), max_seqs=MAX_SEQS, compile=True, mode="FULL_DECODE_ONLY") as peer:
+        peer_us = stream_us(peer, nemotron())
     return row(ours_us, peer_us, "our FULL_DECODE_ONLY")
 
 
 def qwen3_next():
     """12 layers of the shape of Qwen3-Next-80B-A3B, which is transformers' default."""
-    if nemotron_engine.cache_info().currsize:
-        nemotron_engine().close()
-    for cached in (nemotron_engine, nemotron):
-        cached.cache_clear()  # the two models do not fit together
-    gc.collect()
+    nemotron.cache_clear()
+    kept.release()  # the two models do not fit together
     config = AutoConfig.for_model("qwen3_next", num_hidden_layers=12, eos_token_id=None)
     torch.manual_seed(0)
     with torch.device("cuda"):

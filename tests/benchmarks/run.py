@@ -14,7 +14,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[2]))  # it is run as a script, from anywhere
 
-from tests.benchmarks import host, hybrids, kernels, models, serving, shapes
+from tests.benchmarks import host, hybrids, kept, kernels, models, serving, shapes
 
 
 def topics(race):
@@ -83,11 +83,15 @@ def main():
     rows, names, cases = [], select(args.cases), cases_of(race)
     if args.build:
         attempt("the build", lambda: race.build(names, len(os.sched_getaffinity(0))))
-    for name in names:
-        if row := attempt(name, cases[name]):
-            rows.append({"case": name, **row})
-            print(kernels.summary(name, row))
-            save(args.json, rows)
+    for topic, members in TOPICS.items():
+        try:
+            for name in filter(members.__contains__, names):
+                if row := attempt(name, cases[name]):
+                    rows.append({"case": name, **row})
+                    print(kernels.summary(name, row))
+                    save(args.json, rows)
+        finally:
+            attempt(f"the end of {topic}", kept.release)
     figures = {}
     if args.figures:
         figures = {name: attempt(name, measure) for name, measure in FIGURES.items()}

@@ -5,8 +5,6 @@ compiling, graphs, asynchronous scheduling and prefix caching. They start at onc
 turn, each time from an empty prefix cache.
 """
 
-import atexit
-import functools
 import itertools
 import random
 import statistics
@@ -16,6 +14,7 @@ import time
 import torch
 from transformers import AutoConfig
 
+from tests.benchmarks import kept
 from tests.benchmarks.timing import check_close
 from tests.support.remote import RemoteEngine
 
@@ -44,12 +43,12 @@ ROUNDS, DECODE_STEPS = 3, 48
 _ids = itertools.count()
 
 
-@functools.cache
+@kept.once
 def engines():
-    folder = tempfile.TemporaryDirectory()
-    atexit.register(folder.cleanup)
-    AutoConfig.for_model("qwen3", **QWEN3_8B).save_pretrained(folder.name)
-    both = [RemoteEngine(folder.name, attention_backend=each, **OPTIONS) for each in BACKENDS]
+    keep = kept.lifetime.enter_context
+    folder = keep(tempfile.TemporaryDirectory())
+    AutoConfig.for_model("qwen3", **QWEN3_8B).save_pretrained(folder)
+    both = [keep(RemoteEngine(folder, attention_backend=each, **OPTIONS)) for each in BACKENDS]
     for engine in both:
         engine.call(randomize)
     return both
@@ -67,14 +66,18 @@ def randomize(llm):
 
 
 def submit(llm, prompts, new_tokens, **settings):
+    """Returns the time at which the first request was added."""
     import vllm
 
+    drain(llm)  # a case that failed has left its requests
     assert llm.reset_prefix_cache()
     settings = vllm.SamplingParams(
         temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, **settings
     )
+    start = time.perf_counter()
     for prompt in prompts:
         llm.llm_engine.add_request(str(next(_ids)), {"prompt_token_ids": prompt}, settings)
+    return start
 
 
 def step_until_all_decode(llm, prompts):
@@ -91,7 +94,7 @@ def drain(llm):
 
 
 def decode_logits(llm, prompts):
-    """Some of the logits of a step in which all decode, each having generated one token only."""
+    """Some of the logits of a step in which all decode, each made to repeat one token."""
     (model,) = llm.apply_model(lambda model: model)
     compute, seen = model.compute_logits, []
 
@@ -110,9 +113,8 @@ def decode_logits(llm, prompts):
     return seen[0]
 
 
-def generate_us(llm, prompts):
-    start = time.perf_counter()
-    submit(llm, prompts, 128)
+def generate_us(llm, prompts, new_tokens=128):
+    start = submit(llm, prompts, new_tokens)
     drain(llm)
     return (time.perf_counter() - start) * 1e6
 
@@ -135,8 +137,9 @@ def compare(measure, lengths, shared=0):
     prompts = [prefix + each for each in own]
     ours, peer = (torch.from_numpy(engine.call(decode_logits, prompts)) for engine in engines())
     check_close("vLLM on attnreg", ours, peer, tolerance=0.1)
-    rounds = [[engine.call(measure, prompts) for engine in engines()] for _ in range(1 + ROUNDS)]
-    ours_us, peer_us = map(statistics.median, zip(*rounds[1:], strict=True))
+    # That check was the warm-up.
+    rounds = [[engine.call(measure, prompts) for engine in engines()] for _ in range(ROUNDS)]
+    ours_us, peer_us = map(statistics.median, zip(*rounds, strict=True))
     return {"ours_us": ours_us, "peer_us": peer_us, "peer": "vLLM on its FLASH_ATTN"}
 
 
