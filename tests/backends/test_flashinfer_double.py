@@ -1,5 +1,6 @@
 """The double is FlashInfer's like, and refuses what the real kernels would get wrong."""
 
+import ast
 import inspect
 import operator
 import re
@@ -72,6 +73,11 @@ def test_the_mla_module_takes_the_real_arguments_in_order(wheel, binding, method
 )
 def test_what_the_plugins_ask_of_an_installation_is_there(wheel, path, name):
     assert name in wheel.definitions(path)
+
+
+def test_the_real_wrapper_runs_on_the_mask_offsets_that_trees_replace(wheel):
+    run = wheel.definitions("prefill.py")[f"{PREFILL}.run"]
+    assert "self._mask_indptr_buf" in ast.unparse(run)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from attnreg import AttentionCall, BackendContext, Step
+from attnreg import AttentionCall, BackendContext, Step, warn_if_untested
 from attnreg_backends.flashinfer.base import LibraryBackend, aligned
 from attnreg_backends.flashinfer.sizes import TILE
 from attnreg_backends.flashinfer.trees import TreeMask, TreeWrapper
@@ -24,6 +24,8 @@ class FlashInferBackend(LibraryBackend[DecodeWrapper | PrefillWrapper]):
         self._has_fa3 = config.device.capability == 90 and not (config.fp8_kv or self.spec.window)
         self._eager_decode: DecodeWrapper | PrefillWrapper | None = None
         self._tree_mask = TreeMask(context) if config.tree_drafts else None
+        if self._tree_mask:
+            warn_if_untested("flashinfer-python", self.library.__version__, "flashinfer with trees")
         self._eager_prefill: dict[str, PrefillWrapper] = {}
 
     def allocate(self, step: Step) -> DecodeWrapper | PrefillWrapper:
