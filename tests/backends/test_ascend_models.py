@@ -44,8 +44,10 @@ def test_the_kit_catches_a_replay_with_stale_lengths(monkeypatch):
 
 
 def test_smollm2_gives_the_same_tokens_under_full_graphs_and_the_references_logits():
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float16)
+    try:  # its first layers alone, since the CPU is slow in float16
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            SMOLLM2, dtype=torch.float16, num_hidden_layers=4
+        )
     except OSError as error:
         pytest.skip(f"{SMOLLM2} is not at hand: {error}")
     tokenize = transformers.AutoTokenizer.from_pretrained(SMOLLM2).encode

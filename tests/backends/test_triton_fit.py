@@ -24,7 +24,9 @@ from tests.support.cross_compile import compile_kernels
     ],
 )
 def test_the_largest_heads_fit(device, shared_kib, spec, kv_dtype):
-    kernels = compile_kernels(spec, device, kv_dtype=kv_dtype)
+    # The other kernels do not depend on the head size, so one other vendor's compiler suffices.
+    only = None if device == "mi300x" else {"attend", "merge"}
+    kernels = compile_kernels(spec, device, only=only, kv_dtype=kv_dtype)
     assert {"attend", "merge"} <= {kernel.name for kernel in kernels}
     assert max(kernel.metadata.shared for kernel in kernels) <= shared_kib * 1024
 
