@@ -64,6 +64,11 @@ def interpreted():
     Engine([FULL], backend="triton", mode="NONE")
 
 
+def triton_on(device):
+    cross_compile = pytest.importorskip("tests.support.cross_compile")
+    cross_compile.compile_kernels(replace(FULL, head_dim=64), device, only=())
+
+
 def on_flashinfer(spec):
     with flashinfer.installed("h100"):
         backend = "flashinfer_mla" if spec.latent else "flashinfer"
@@ -86,6 +91,8 @@ def on_npu(mode):
         ("torch", lambda: compiled_engine([FULL], mode="NONE"), 1),
         ("triton", lambda: Engine([FULL]), 0),
         ("triton", interpreted, 1),
+        ("triton", lambda: triton_on("a100"), 0),
+        ("triton", lambda: triton_on("h100"), 1),
         ("transformers", lambda: attnreg.hf.Engine(tiny_model("llama"), mode="NONE").close(), 1),
         ("flashinfer-python", lambda: on_flashinfer(replace(FULL, head_dim=64)), 0),
         ("flashinfer-python", lambda: on_flashinfer(MLA), 1),

@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 import torch
+import triton
 
-from attnreg import AttentionSpec, KVCache, Step
+from attnreg import AttentionSpec, KVCache, Step, warn_if_untested
 from attnreg_backends.triton.attend import attend
 from attnreg_backends.triton.launch import launch
 from attnreg_backends.triton.layer import Layer, layer_of
@@ -62,6 +63,8 @@ class Attention:
         floats = workspace[: 4 * work.partial_floats].view(torch.float32)
         rows = len(floats) // (spec.value_dim + 1)
         self._scratch = floats[:-rows], floats[-rows:]
+        if work.tiling.fallback:  # that kernel is written in Gluon, which is experimental
+            warn_if_untested("triton", triton.__version__, "the triton backend on Hopper")
 
     def run(
         self, step: Step, operands: Operands, *, always_merge: bool, follows_write: bool = False
