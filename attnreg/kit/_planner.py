@@ -242,10 +242,11 @@ class Planner:
         added = SITUATIONS[outline.situation].config
         options = {**added, **outline.config}
         if self._own_options:
-            # The caller's options stand. A situation may still add drafts or an fp8 cache.
+            # The caller's options stand. A situation may still turn on what they leave off.
             defaults = {
                 "speculative_tokens": 0,
                 "tree_drafts": False,
+                "lse": False,
                 "kv_dtype": self._own_options["dtype"],
             }
             own = {k: v for k, v in self._own_options.items() if defaults.get(k) != v}

@@ -15,7 +15,9 @@ def test_state(case):
 
 
 # The interpreter is slow, so `speculative` stands for `decode`, which has six times the steps.
-TRITON = [case for case in small_cases("triton", device="cpu") if case.name != "decode"]
+# Its backend's own tests have expanded prompts.
+LEFT_OUT = ("decode", "expanded_latent")
+TRITON = [case for case in small_cases("triton", device="cpu") if case.name not in LEFT_OUT]
 TRITON += kit.cases("triton", device="cpu", only=["numerics"])
 
 

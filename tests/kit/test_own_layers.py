@@ -98,3 +98,8 @@ def test_a_merge_keeps_failures_and_refuses_strangers():
     for stranger in ({"backend": "flex"}, {"libraries": {"torch": "1.0"}}, {"ran_on": "double"}):
         with pytest.raises(ConfigError, match="the reports are of different"):
             kit.Report.merge([passed, replace(passed, **stranger)])
+
+
+def test_a_config_alone_drops_no_feature():
+    cases = kit.cases("reference", config=Config(device="cpu", dtype="float32"))
+    assert {"lse", "speculative", "tree_drafts", "fp8_kv"} <= {case.name for case in cases}
