@@ -142,6 +142,7 @@ def misreadings(spec: AttentionSpec) -> Iterator[tuple[str, AttentionSpec]]:
         yield "the window is dropped", replace(spec, window=None, chunked=False)
         yield "the window is one token too long", replace(spec, window=window + 1)
         yield "the window is one token too short", replace(spec, window=max(1, window - 1))
+    if window and not spec.spans:
         yield "sliding and chunked windows are confused", replace(spec, chunked=not spec.chunked)
     yield "the soft cap is dropped", replace(spec, soft_cap=None)
     yield "the sinks are dropped", replace(spec, sinks=False)
