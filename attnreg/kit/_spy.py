@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -46,8 +47,8 @@ class SpiedPlugin:
     @hookimpl
     def attnreg_build(self, context: BackendContext) -> object:
         if self._guarded is None:
-            guard = context.workspace.new_full((_GUARD_BYTES,), _GUARD)
-            self._guarded = torch.cat([guard, context.workspace, guard])
+            self._guarded = _zeros(len(context.workspace) + 2 * _GUARD_BYTES, context.workspace)
+            self._guarded[:_GUARD_BYTES] = self._guarded[-_GUARD_BYTES:] = _GUARD
         context = replace(context, workspace=self._guarded[_GUARD_BYTES:-_GUARD_BYTES])
         try:
             backend = self._plugin.build(context)
@@ -196,6 +197,13 @@ class Spy(Backend[Any, Any]):
         return reachable(
             roots | {"metadata": [each for _, each in self._graphs if graphs]}, self._backend
         )
+
+
+def _zeros(size: int, like: torch.Tensor) -> torch.Tensor:
+    """On the CPU, only the bytes that are used take any time."""
+    if not like.is_cpu:
+        return like.new_zeros(size)
+    return torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
 
 
 def _table_key(step: Step) -> object:
