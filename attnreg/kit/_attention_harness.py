@@ -211,10 +211,10 @@ class AttentionHarness(Harness):
         """Spans of many lengths among a prompt's new tokens. The first may start in its context."""
         if not self._specs[0].spans or request.query <= self.plan.config.query_len:
             return []
-        inner = self._random.sample(
-            range(request.computed, request.total + 1), min(request.query, 5)
-        )
-        edges = sorted({max(0, request.computed - 2), request.total, *inner})
+        # A long prompt ends in one span as long as an image's.
+        last = request.total - 280 * (request.query > 300)
+        inner = self._random.sample(range(request.computed, last + 1), min(request.query, 5))
+        edges = sorted({max(0, request.computed - 2), last, request.total, *inner})
         return [span for at, span in enumerate(itertools.pairwise(edges)) if at != 2]
 
     def _assign_pages(self, batch: BatchSpec, free: list[int]) -> list[list[int]]:
@@ -233,6 +233,8 @@ class AttentionHarness(Harness):
             rows[0][:count] = rows[-1][:count]
         elif batch.in_order and rows and len(rows[0]) > 3:
             rows[0][1:3] = rows[0][2:0:-1]  # by its ends alone, it looks like one run of pages
+        for column in batch.moved_pages:
+            rows[0][column % len(rows[0])] = free.pop()
         return rows
 
     def _fill(self, layer: int, batch: BatchSpec, rows: list[list[int]]) -> list[History]:

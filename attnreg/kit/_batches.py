@@ -14,6 +14,7 @@ class Values(enum.StrEnum):
     LARGE_SCORES = "scores in the hundreds"
     EXTREME_SCORES = "scores in the tens of thousands"
     LARGE_VALUES = "large values of one sign"
+    SMALL_VALUES = "values that fp8 holds as subnormal numbers"
     OUT_OF_RANGE = "keys and values beyond the cache's range"
     EXTREME_GATES = "huge time steps and inputs, and keys of zero"
     SMALL_UPDATES = "updates far smaller than the state"
@@ -65,6 +66,7 @@ class BatchSpec:
             is still writing them.
         frees_pages: Whether pages that have left the window are -1 in the table.
         in_order: Whether pages and slots count up from 0, as in an engine that has just started.
+        moved_pages: Columns of the first request's row that then get another page, as by a copy.
         rejects: Whether the host's lengths are too long, and `Batch.rejected` corrects them.
     """
 
@@ -74,6 +76,7 @@ class BatchSpec:
     reads_written_page: bool = False
     frees_pages: bool = True
     in_order: bool = False
+    moved_pages: tuple[int, ...] = ()
     rejects: bool = False
 
     @property

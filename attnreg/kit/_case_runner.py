@@ -23,6 +23,7 @@ from attnreg.kit._causes import (
     NOT_FINITE,
     OUT_OF_MEMORY,
     READER_WRITES,
+    ROUNDED_LSE,
     UNSTABLE_BUILD,
     WRONG_LSE,
     failure,
@@ -245,10 +246,10 @@ class CaseRunner:
         outputs, tolerance = outcome.outputs, staged.tolerance
         measure = _error_with_lse if staged.ends_with_lse else _error
         errors = list(map(measure, outputs, staged.expected))
+        check = "eager" if not step.key else "replay" if step.key.decode else "mixed_replay"
         for layer, error in enumerate(errors):
             if error <= tolerance and math.isfinite(error):
                 continue
-            check = "eager" if not step.key else "replay" if step.key.decode else "mixed_replay"
             detail = f"in {_where(step)}, layer {layer}'s output"
             if not outputs[layer].isfinite().all():
                 cause = f"{CAUSES[check]}; or {NOT_FINITE}" if step.key else NOT_FINITE
@@ -260,6 +261,12 @@ class CaseRunner:
             mistakes = staged.mistakes().items() if layer == 0 else ()
             causes = (why for why, out in mistakes if measure(outputs[0], out) <= tolerance)
             return Failure(check, detail, next(causes, CAUSES[check]))
+        if staged.ends_with_lse and any(
+            _is_rounded(out[..., -1], right[..., -1], self._harness.dtype)
+            for out, right in zip(outputs, staged.expected, strict=True)
+        ):
+            detail = f"in {_where(step)}, the log-sum-exp has only half precision"
+            return Failure(check, detail, ROUNDED_LSE)
         if not outcome.finite:
             return failure(
                 "padding", f"in {_where(step)}, the output's padding rows are not finite"
@@ -376,6 +383,18 @@ def _error_with_lse(actual: torch.Tensor, expected: torch.Tensor) -> float:
     errors = (actual[..., -1].to(lse) - lse).abs() / (lse.abs() / 8).clamp(min=1)
     output_error = errors.new_tensor([_error(actual[..., :-1], expected[..., :-1])])
     return float(torch.cat([errors.flatten(), output_error]).max())  # unlike Python's, it keeps NaN
+
+
+def _is_rounded(actual: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether float32 numbers all lie on a coarser dtype's grid, though many right ones do not.
+
+    No tolerance shows this, since a sound kernel's scores may be off by as much.
+    """
+    if dtype is torch.float32 or not torch.equal(actual, actual.to(dtype).float()):
+        return False
+    # Hard numbers tie, and equal ones could all reach the grid by one chance.
+    gaps = (expected - expected.to(dtype)).abs()[expected.abs() < 1000]
+    return len(gaps[gaps > 1e-4].round(decimals=5).unique()) >= 8
 
 
 def _where(step: PreparedStep) -> str:

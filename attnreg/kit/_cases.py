@@ -42,6 +42,7 @@ class CaseSpec:
         narrow: Whether, on the CPU, to pay for long steps with few and small heads.
         model: `stacked` is two layers of one group. `groups` is three layers in two groups, with
             two variants. In `hybrid` the second group also has other heads and another window.
+            In `windows`, three layers differ in their windows alone.
         layout: The cache's strides, from `LAYOUTS`.
         inputs: The strides of a call's tensors: `fused` views of one projection, `separate`
             contiguous tensors, or `transposed` ones whose heads come first in memory.
@@ -62,7 +63,7 @@ class CaseSpec:
     seed: int = 0
     share: float = 1.0
     narrow: bool = False
-    model: Literal["single", "stacked", "groups", "hybrid"] = "single"
+    model: Literal["single", "stacked", "groups", "hybrid", "windows"] = "single"
     layout: str = "contiguous"
     inputs: Literal["fused", "separate", "transposed"] = "fused"
     table: Literal["lists", "array", "tensor", "rows"] = "array"
@@ -142,6 +143,7 @@ def thorough_cases(*, on_cpu: bool, page_sizes: Sequence[int], plain_page: int) 
     yield from _THOROUGH_STRESSES.items()
     yield "far_limit", CaseSpec(workload=workloads.brief, config=_FAR_LIMIT, narrow=True)
     yield "hybrid", CaseSpec(model="hybrid")
+    yield "hybrid_windows", CaseSpec(workload=workloads.brief, model="windows")
     yield "whole_pages_window", CaseSpec(situation="sliding", spec={"window": 2 * plain_page})
     yield "speculative_1", CaseSpec(situation="speculative", config={"speculative_tokens": 1})
     for name in ("sliding", "chunked", "fp8_kv", "mla"):
@@ -256,5 +258,11 @@ def _stressed_situations() -> NamedCases:
     wide = {"window": 300}
     for name in ("sliding", "chunked"):
         yield f"{name}_large_steps", stresses["large_steps"].changed(situation=name, spec=wide)
+    # A window of whole tiles, and spans that are longer than either.
+    tiles = stresses["large_steps"].changed(spec={"window": 128}, share=0.25)
+    for name in ("sliding", "spans"):
+        yield f"{name}_large_tiles", tiles.changed(situation=name)
+    trees = CaseSpec(situation="tree_drafts", workload=workloads.drawn_briefly, narrow=True)
+    yield "large_trees", trees.changed(config={"speculative_tokens": 69})
     for name in ("sliding", "temperature", "mla"):
         yield f"{name}_longest", stresses["longest"].changed(situation=name, share=0.25)

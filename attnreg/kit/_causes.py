@@ -15,7 +15,8 @@ CAUSES = {
     "or a new request's state does not start from zeros, or rejected drafts are kept",
     "inputs": "an operation works in place on what the model or the runtime still needs; "
     "float(), to() and contiguous() may return the very tensor",
-    "eager": "the kernel's lengths, pages, mask or heads are wrong, whether in a graph or not",
+    "eager": "the kernel's lengths, pages, mask or heads are wrong, whether in a graph or not; "
+    "or it keeps a copy of weights that have since changed",
     "replay": "a host value or a kernel choice froze at capture, or replay misses a buffer",
     "mixed_replay": "query offsets or a plan froze at capture; if they must, report UNIFORM_BATCH",
     "padding": "clears_padding is set, and forward leaves padding rows unwritten or NaN",
@@ -32,6 +33,7 @@ CAUSES = {
 """By check."""
 
 WRONG_LSE = "it is not in natural logarithms, leaves out the scale or a sink, or is not stored"
+ROUNDED_LSE = "it passes through the model's dtype; keep it in float32"
 OUT_OF_MEMORY = "other processes are using the device, or the backend allocates far too much"
 READER_WRITES = "a layer stores its keys and values though extras.writes is false"
 NOT_FINITE = "it reads padding, the scratch page or an unused page, or leaves real rows unwritten"
@@ -45,6 +47,7 @@ SHARING = (
 )
 UNSTABLE_BUILD = "a tile size or a number of parts is chosen by timing, or by chance"
 IN_ORDER = "page or slot 0 is taken for padding, or pages are taken to be one run"
+MOVED_PAGE = "a block table is kept from an earlier step, though one of its entries has changed"
 REJECTED = "step.shape.max_seq_len is taken for a request's length, and it is only a bound"
 
 VALUES = {
@@ -54,6 +57,7 @@ VALUES = {
     Values.EXTREME_SCORES: "the mask or the first maximum is finite, and real scores reach it; "
     "use -inf. Or products overflow float16 before they are scaled",
     Values.LARGE_VALUES: "sums or partial results are kept in half precision; use float32",
+    Values.SMALL_VALUES: "a conversion from fp8 flushes subnormal numbers to zero",
     Values.OUT_OF_RANGE: "an fp8 write does not clamp to the dtype's range after scaling, "
     "or does not round to the nearest value",
     Values.EXTREME_GATES: "softplus, SiLU or a ratio of decays overflows, or a norm has no epsilon",

@@ -126,6 +126,34 @@ _FAMILIES: dict[str, tuple[int, list[Axis], list[Axis]]] = {
 }
 
 
+# Seldom do two rare values meet by chance. So further draws have most features at once, and each
+# shape meets each feature in few cases. Of two that exclude each other, the first is the rarer.
+_DENSE: list[Axis] = [
+    _config("dtype", *COMPUTE_DTYPES),
+    [*_config("kv_dtype", "float8_e4m3fn", "float8_e5m2"), {}, {}],
+    _now_and_then(_option("tensor_scales", True), 3),
+    _config("speculative_tokens", 1, 2, 3, 4, 5, 7),
+    _now_and_then(_config("tree_drafts", True), 3),
+    _config("lse", True),
+    _spec("soft_cap", 4.0),
+    _spec("sinks", True),
+    _now_and_then(_spec("temperature_len", 8), 2),
+    _now_and_then(_spec("alibi", True), 2),
+    _now_and_then(_spec("spans", True), 2),
+    _option("model", "stacked"),
+    _config("page_size", *_PAGE_SIZES),
+]
+_WHOLE_MODELS = _heads("num_heads", "num_kv_heads", (128, 8, 1), (96, 8, 1), (112, 112, 1))
+_DENSE_HEADS = [*_WHOLE_MODELS, *_HEADS[::3]]
+# For each situation, the axes of its shape. It has a draw for each value of the first.
+_DENSE_FAMILIES: dict[str, list[Axis]] = {
+    "decode": [_HEAD_DIM, _DENSE_HEADS],
+    "sliding": [_spec("head_dim", 64, 80, 96, 128, 128, 256), _WINDOW, _DENSE_HEADS],
+    "chunked": [_spec("head_dim", 64, 128), _WINDOW, _DENSE_HEADS],
+    "mla": [_MLA_HEADS, _LATENTS],
+}
+
+
 def drawn_cases(accepts: Callable[[CaseSpec], bool], *, rounds: int, builds: bool) -> NamedCases:
     """Each axis deals its values like a deck of cards, so that all occur before any recurs.
 
@@ -147,11 +175,25 @@ def drawn_cases(accepts: Callable[[CaseSpec], bool], *, rounds: int, builds: boo
         optional = random.Random(f"{situation} features")
         decks += [_dealt(axis, optional) for axis in _OPTIONAL.get(situation, []) * builds]
         for number in range(1, 1 + (share * rounds if builds else min(share, 2) * rounds)):
-            case = plain.changed(seed=draw.getrandbits(32))
-            for deck in decks:
-                options = (case.changed(**change) for change in itertools.islice(deck, 3))
-                case = next(filter(accepts, options), case)
-            yield f"{situation}_draw_{number}", case
+            yield f"{situation}_draw_{number}", _drawn(plain, draw, decks, accepts)
+        if builds and (shapes := _DENSE_FAMILIES.get(situation)):
+            dense = plain.changed(workload=workloads.drawn_briefly)
+            decks = [_dealt(axis, draw) for axis in (*shapes, *_DENSE)]
+            for number in range(1, 1 + len(shapes[0])):
+                yield f"{situation}_dense_draw_{number}", _drawn(dense, draw, decks, accepts)
+
+
+def _drawn(
+    plain: CaseSpec,
+    draw: random.Random,
+    decks: Sequence[Iterator[Change]],
+    accepts: Callable[[CaseSpec], bool],
+) -> CaseSpec:
+    case = plain.changed(seed=draw.getrandbits(32))
+    for deck in decks:
+        options = (case.changed(**change) for change in itertools.islice(deck, 3))
+        case = next(filter(accepts, options), case)
+    return case
 
 
 def _dealt(axis: Axis, draw: random.Random) -> Iterator[Change]:

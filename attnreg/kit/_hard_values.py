@@ -32,6 +32,8 @@ def harden_cache(
     elif kind is Values.EXTREME_SCORES:
         for channel, digit in ((-3, positions % 8), (-2, positions // 8 % 8), (-1, 1)):
             keys[..., channel] = _DIGIT_UNIT * digit
+    elif kind is Values.SMALL_VALUES:
+        values.div_(4).add_(1).mul_(2**-9)
     elif kind is Values.LARGE_VALUES:
         # A few of them overflow a sum in float16, and in the other dtypes one alone does.
         values.div_(4).add_(1).mul_(2**12 if dtype is torch.float16 else 2**20)

@@ -162,9 +162,12 @@ class Harness(abc.ABC):
         return torch.rand(shape, generator=self._generator, device=self.oracle_device)
 
     def _weight(self, name: str, values: torch.Tensor) -> torch.Tensor:
-        """A tensor on the device that no call may change."""
-        live = values.to(self.device, copy=True)
-        self.weights[name] = live, live.clone()
+        """A tensor on the device that no call may change.
+
+        It gets its values only with the first step, as when weights are loaded after capture.
+        """
+        right = values.to(self.device, copy=True)
+        self.weights[name] = (live := right / 2), right
         return live
 
     @functools.cached_property

@@ -61,6 +61,7 @@ class PlannedCase:
         """What tells it from other cases. Two that differ only in their default steps are alike."""
         plan, outline = self.plan, self.outline
         sizes: dict[str, Any] = _SMALL._asdict() | dict.fromkeys(_CAPTURE_SIZES)
+        sizes["max_tokens"] = max(_SMALL.max_tokens, plan.config.query_len)
         sizes |= {name: size for name, size in outline.config.items() if name in Limits._fields}
         config = replace(plan.config, **sizes)
         return (
@@ -177,7 +178,7 @@ class Planner:
             sized = self._sized(config, outline, workload)
             if plan := self._try(layers, sized):
                 situation = situation_of(self._plugin.info, spec, config)
-                is_fixed = outline.layer is None and outline.workload is not workloads.drawn
+                is_fixed = outline.layer is None and outline.workload not in workloads.DRAWN
                 is_fixed |= bool(SITUATIONS[outline.situation].fallback)
                 situation = outline.situation if is_fixed else situation
                 return PlannedCase(outline, situation, plan, workload, self._budget.note)
@@ -305,7 +306,9 @@ class Planner:
         if isinstance(spec, AttentionSpec) and spec.indexer:  # here each layer makes its own choice
             spec = replace(spec, indexer=replace(spec.indexer, shared=False))
         if isinstance(spec, AttentionSpec) and outline.situation == "shared_kv":
-            return spec, replace(spec, kv_source=0)
+            return spec, spec, replace(spec, kv_source=0)  # not the layer that wrote last
+        if outline.model == "windows":
+            return spec, *(_changed(spec, {"window": window}) for window in (21, 50))
         if outline.model in ("single", "stacked"):
             return (spec,) * (1 + (outline.model == "stacked"))
         other: Spec
@@ -346,10 +349,12 @@ def _applies(outline: CaseSpec, spec: Spec) -> bool:
     if isinstance(spec, AttentionSpec):
         # A latent cache has one width and one head, whatever the model declares.
         return not (spec.latent and outline.spec.keys() & {"head_dim", "window"})
+    if outline.model == "windows":
+        return False
     is_paged = outline.layout in ("heads_first", "unmatched") or "page_size" in outline.config
     is_paged |= outline.table != "array" and outline.model == "single"
     is_named = bool(SITUATIONS[outline.situation].recurrence)
-    is_drawn_for_attention = outline.workload is workloads.drawn and not (is_named or outline.layer)
+    is_drawn_for_attention = outline.workload in workloads.DRAWN and not (is_named or outline.layer)
     return not (is_paged or is_drawn_for_attention) and (is_named or not outline.spec)
 
 
@@ -364,7 +369,9 @@ def _hard_values(spec: Spec, config: Config) -> tuple[Values, ...]:
         small = (Values.SMALL_UPDATES,) * isinstance(spec.recurrence, Scan)
         return (Values.EXTREME_GATES, *small) if spec.recurrence else ()
     if config.fp8_kv:
-        return Values.LARGE_SCORES, Values.OUT_OF_RANGE
+        # The subnormal numbers of e5m2 are too small to show in an output.
+        small = (Values.SMALL_VALUES,) * (config.kv_dtype == "float8_e4m3fn")
+        return Values.LARGE_SCORES, Values.OUT_OF_RANGE, *small
     if spec.alibi or spec.indexer:  # keys that tie would be told apart by rounding
         return Values.LARGE_SCORES, Values.LARGE_VALUES
     return Values.LARGE_SCORES, Values.EXTREME_SCORES, Values.LARGE_VALUES

@@ -50,7 +50,10 @@ _SIMPLIFICATIONS: list[
 ] = [
     (lambda batch: replace(batch, values=Values.PLAIN), lambda batch: causes.VALUES[batch.values]),
     (BatchSpec.unshared, lambda batch: causes.SHARING),
-    (lambda batch: replace(batch, in_order=False), lambda batch: causes.IN_ORDER),
+    (
+        lambda batch: replace(batch, in_order=False, moved_pages=()),
+        lambda batch: causes.MOVED_PAGE if batch.moved_pages else causes.IN_ORDER,
+    ),
     (lambda batch: replace(batch, rejects=False), lambda batch: causes.REJECTED),
     (lambda batch: replace(batch, eager=True), None),
     (lambda batch: replace(batch, frees_pages=False), None),

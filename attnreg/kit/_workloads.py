@@ -199,6 +199,9 @@ def _lookalikes(g: Geometry) -> list[BatchSpec]:
     shuffled = mixed((5, 0), (2, short))
     ordered = replace(shuffled, in_order=True)
     decodes = [first, first, *(replace(each, in_order=True) for each in (first, first, grown))]
+    # Each of these has the table of the one before it, but for one entry.
+    moves = [(-2,), (-2, -1), (-2, -1, 0)] * g.is_paged
+    decodes += [replace(grown, in_order=True, moved_pages=each) for each in moves]
     decodes.append(g.decode(short + query, long + query))
     others = [ordered, ordered, shuffled, mixed((2, 3), (5, short - 3))]
     return [*decodes, *others, *eagerly(*decodes[:2], decodes[-1], *others[1:])]
@@ -214,6 +217,7 @@ def numerics(g: Geometry) -> Workload:
     for values in g.values:
         # Extreme scores rank 64 positions, and a scan's chunks may round what a decode must not.
         own = {Values.EXTREME_SCORES: short, Values.SMALL_UPDATES: short[:1]}
+        own[Values.SMALL_VALUES] = short[:2]
         chosen = own.get(values, short + long)
         steps += [replace(each, values=values) for each in (*chosen, *eagerly(chosen[0]))]
     return Workload.of(*steps)
@@ -238,7 +242,8 @@ def two_paths(g: Geometry) -> Workload:
 
 
 def _at_any_length(g: Geometry) -> list[Values]:
-    return [each for each in g.values if each not in (Values.EXTREME_SCORES, Values.SMALL_UPDATES)]
+    short = (Values.EXTREME_SCORES, Values.SMALL_VALUES, Values.SMALL_UPDATES)
+    return [each for each in g.values if each not in short]
 
 
 def skewed(g: Geometry) -> Workload:
@@ -279,7 +284,8 @@ def large_steps(g: Geometry) -> Workload:
         steps.append(mixed(*((61 + 97 * at % 500, 613 * at % 3000) for at in range(24))))
         steps.append(mixed((4096, 2500), *decodes, (2049, 0), (1500, 4097)))
     graphs = (512, 8192) if len(steps) > 4 else (512,)
-    return Workload.of(*steps, *eagerly(steps[1], *steps[4:]), mixed=graphs)
+    eager = steps[4:] or [mixed((530, 4200))] * g.is_paged  # a past of several parts
+    return Workload.of(*steps, *eagerly(steps[1], *eager), mixed=graphs)
 
 
 def many_requests(g: Geometry) -> Workload:
@@ -385,6 +391,17 @@ def drawn(g: Geometry) -> Workload:
     if g.query_len > 1:  # drafts on both sides of a power of two
         steps.append(g.decode(2 ** (reach.bit_length() - 1) + draw.randint(1, g.query_len - 1)))
     return Workload.of(*steps, decode=(draw.randint(1, 4),), mixed=(draw.randint(24, 40),))
+
+
+def drawn_briefly(g: Geometry) -> Workload:
+    """A decode that kernels split, and a prompt of several tiles: one step for each path."""
+    draw = random.Random(g.seed)
+    decode = g.decode(g.window + draw.randint(520, 1100), draw.randint(2, 70))
+    prompt = mixed((draw.randint(130, 330), draw.randint(0, 70)), (g.query_len, 9))
+    return replace(Workload.of(decode, *eagerly(prompt), decode=(2,), mixed=(8,)), repeats=False)
+
+
+DRAWN = (drawn, drawn_briefly)
 
 
 def _shuffled(draw: random.Random, items: list[T]) -> list[T]:

@@ -190,6 +190,12 @@ class CopiesTheCache(Kernel):
         return super().load(stored.clone(), pages, columns)
 
 
+class FlushesSubnormals(Kernel):
+    def load(self, stored, pages, columns):
+        rows = super().load(stored, pages, columns)
+        return rows * (rows.abs() >= torch.finfo(stored.dtype).smallest_normal)
+
+
 class HeadsInWholeTiles(Kernel):
     def scores(self, query, keys):
         width = keys.shape[2] // 32 * 32
@@ -299,6 +305,24 @@ class SkipsAnEqualPlan(KernelBackend):
 
     def attend(self, metadata, step, call):
         super().attend(None, replace(step, page_table=metadata["table"]), call)
+
+
+class ComparesLastPagesOnly(SkipsAnEqualPlan):
+    def fill(self, metadata, step):
+        old, new = metadata["table"], step.page_table
+        is_same = metadata["lengths"] == step.host.seq_lens.tobytes()
+        last = step.page_range[:, 1:].long()
+        same_ends = (old.gather(1, last) == new.gather(1, last)).all()
+        old.copy_(old.where(same_ends & is_same, new))
+        metadata["lengths"] = step.host.seq_lens.tobytes()
+
+
+class CopiesTheSinksOnce(KernelBackend):
+    sinks = None
+
+    def attend(self, metadata, step, call):
+        self.sinks = call.sinks.clone() if self.sinks is None else self.sinks
+        super().attend(metadata, step, call._replace(sinks=self.sinks))
 
 
 def builder(fault):

@@ -13,6 +13,7 @@ from tests.kit.broken import ALWAYS, registry_with
 BOUNDS = {"kinds": ["full", "sliding"], "features": ["soft_cap", "sinks", "fp8_kv"]}
 SMALL = AttentionSpec(num_heads=2, num_kv_heads=1, head_dim=32)
 DRAFTS, FAR = {"speculative_tokens": 2}, {"max_seq_len": 17_000}
+FP8 = {"config": {"kv_dtype": "fp8", "max_seq_len": 70}}
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +58,9 @@ def test_the_kernel_that_the_faults_start_from_is_sound():
             "writes",
             "does not clamp",
         ),
+        (kernels.FlushesSubnormals, "numerics", FP8, "eager", "subnormal"),
+        (kernels.CopiesTheSinksOnce, "decode", {"sinks": True}, "eager", "weights"),
+        (kernels.ComparesLastPagesOnly, "decode", {}, "replay", "one of its entries"),
         (kernels.SinkInEveryPart, "long", {"sinks": True}, "eager", "long context"),
         (kernels.DropsTheRemainder, "long", {"config": {"dtype": "bfloat16"}}, "eager", "long"),
         (kernels.AtMost64Parts, "longest", {"config": {"max_seq_len": 66_000}}, "eager", "long"),

@@ -103,3 +103,8 @@ def test_a_merge_keeps_failures_and_refuses_strangers():
 def test_a_config_alone_drops_no_feature():
     cases = kit.cases("reference", config=Config(device="cpu", dtype="float32"))
     assert {"lse", "speculative", "tree_drafts", "fp8_kv"} <= {case.name for case in cases}
+
+
+def test_a_config_may_have_more_drafts_than_the_small_steps_have_tokens():
+    config = Config(device="cpu", speculative_tokens=63, tree_drafts=True)
+    assert [*map(str, kit.cases("reference", config=config, only=["decode"]))] == ["decode"]
