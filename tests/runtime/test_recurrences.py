@@ -175,7 +175,7 @@ def test_a_call_that_does_not_fit_its_spec_is_named(model, cause):
 def test_a_state_whose_slots_are_not_contiguous_is_refused():
     cache = Cache(state={0: [torch.zeros(8, 3, 10).mT]})
     with pytest.raises(ConfigError, match="each slot must be contiguous"):
-        start(SMALL["causal_conv"], None, 10, cache=cache)
+        start(SMALL["causal_conv"], lambda positions, x: x, 10, cache=cache)
 
 
 def test_autocast_does_not_reach_the_scan():
