@@ -61,8 +61,8 @@ class Outputs:
 
     def __init__(self, tokens: int, requests: int, driver: Driver) -> None:
         self._driver, self._lent = driver, None
-        self._thread: int | None = None
-        self._has_threads = False
+        # Only this thread borrows the buffers: a view of a result could not be moved for another.
+        self._owner, self._has_threads = threading.get_ident(), False
         self._rows = (tokens, min(tokens, requests))
         self._buffers: dict[object, FirstRows] = {}
         self.addresses: set[int] = set()
@@ -72,12 +72,11 @@ class Outputs:
         return sum(rows.tensor.nbytes for rows in self._buffers.values())
 
     def reclaim(self) -> None:
-        """Call before a step. Another thread may not have read the last result yet: move it."""
-        thread = threading.get_ident()
-        if thread == self._thread or self._has_threads:
+        """Call before a step. The owner may not have read its last result yet: move it."""
+        if threading.get_ident() == self._owner or self._has_threads:
             return
-        self._has_threads, self._thread = self._thread is not None, thread
-        if self._has_threads:
+        self._has_threads = True
+        if self._lent is not None:
             self._driver.start_step()
             for tensor in filter(torch.is_tensor, tree_leaves(self._lent)):
                 tensor.data = tensor.clone()
@@ -86,11 +85,11 @@ class Outputs:
             moved.synchronize()
 
     def forget(self) -> None:
-        """No result is in use, so the next step may come from any thread at no cost."""
-        self._thread = self._lent = None
+        """No result is in use, so the owner may borrow the buffers again."""
+        self._has_threads, self._lent = False, None
 
     def lend(self, rows: Any, tensors: Any) -> Any:
-        """A step's result. Once a second thread has run a step, each gets memory of its own."""
+        """A step's result. Once another thread has run a step, each gets memory of its own."""
         if self._has_threads:
             return tree_map_only(torch.Tensor, torch.clone, rows)
         self._lent = tensors

@@ -38,6 +38,15 @@ def test_a_result_outlasts_another_threads_step():
     engine.expect(out, histories)
 
 
+def test_so_does_a_workers_view_of_its_first_result():
+    engine = Engine([FULL], decode_sizes=[4], mixed_sizes=[4])
+    batch, x, histories = engine.schedule({"a": 3})
+    with ThreadPoolExecutor(1) as pool:
+        out = pool.submit(engine.runner.run, batch, x=x).result()[:]
+    engine.runner.run(batch, x=-x)
+    engine.expect(out, histories)
+
+
 def test_so_does_one_that_was_taken_out_of_its_dict():
     def wrap(model):
         return lambda **inputs: {"out": model(**inputs)}
