@@ -288,6 +288,12 @@ def large_steps(g: Geometry) -> Workload:
     return Workload.of(*steps, *eagerly(steps[1], *eager), mixed=graphs)
 
 
+def every_offset(g: Geometry) -> Workload:
+    """Chunks that start at each place in a tile of keys. At 32 heads, their rows pass 16 bits."""
+    step = mixed(*((17, g.window + offset) for offset in range(128)))
+    return replace(Workload.of(*eagerly(step), decode=(1,), mixed=(8,)), repeats=False)
+
+
 def many_requests(g: Geometry) -> Workload:
     """The largest batch, then one that leaves most of its graph to padding."""
     most, draw = g.limits.max_seqs, random.Random(g.seed)

@@ -52,6 +52,17 @@ class KeepsTheFirstWindow(ReferenceBackend):
         super().__init__(replace(context, spec=replace(context.spec, window=window)))
 
 
+class KeepsTheFirstCap(ReferenceBackend):
+    def __init__(self, context):
+        super().__init__(replace(context, spec=replace(context.spec, soft_cap=4.0)))
+
+
+class CopiesAStridedCache(ReferenceBackend):
+    def attend(self, metadata, step, call):
+        cache = replace(call.cache, keys=call.cache.keys.contiguous())
+        super().attend(metadata, step, call._replace(cache=cache))
+
+
 class Causal(ReferenceBackend):
     def __init__(self, context):
         super().__init__(replace(context, spec=replace(context.spec, spans=False)))
@@ -84,6 +95,8 @@ def swap_halves(extras):
         (changing(lambda extras: replace(extras, writes=True)), "shared_kv", "extras.writes"),
         (ReadsTheLastCacheWritten, "shared_kv", "layer 2's output is off"),
         (KeepsTheFirstWindow, "hybrid_windows", "layer 2's output"),
+        (KeepsTheFirstCap, "hybrid_soft_caps", "layer 1's output"),
+        (CopiesAStridedCache, "interleaved_large_cache", "whole cache"),
         (IgnoresWeights, "indexer", "output is off"),
         (Causal, "spans", "spans are dropped"),
         (Causal, "spans_sliding", "spans are dropped"),
@@ -131,6 +144,16 @@ def test_prompts_spans_and_trees_outgrow_a_tile(planned):
     case, longest = planned["spans_large_tiles"], max(requests("spans_large_tiles"))
     spans = AttentionHarness(case, torch.device("cpu"))._draw_spans(longest)
     assert max(end - start for start, end in spans) > 256
+
+
+def test_a_chunk_s_window_starts_at_each_place_in_a_tile(planned):
+    (step,) = planned["sliding_offsets"].workload.batches
+    assert {request.computed % 128 for request in step.requests} == set(range(128))
+
+
+def test_one_step_has_more_rows_than_a_grid_s_second_side(planned):
+    case = planned["many_rows"]
+    assert case.workload.extent.max_tokens * case.plan.groups[0].spec.num_heads > 65_535
 
 
 def test_draws_pair_the_optional_features_with_the_others(planned):
