@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as hooks
 
+from attnreg._contract.cache import identity
 from attnreg._errors import StepError
 
 _CHECKS_A_LOOK = 8
@@ -111,8 +112,8 @@ class TensorWatch:
             if (module := owner()) is not None and getattr(module, name, None) is not old:
                 return f"{type(module).__name__}.{name} has been replaced"
         self._replaced.clear()
-        for members, name, identity, holder in self._places:
-            if id(members.get(name)) != identity:
+        for members, name, known_id, holder in self._places:
+            if id(members.get(name)) != known_id:
                 return f"{type(holder).__name__}.{name} has been replaced"
         moved = next(filter(_has_moved, self._watched.values()), None)
         return moved and f"{moved.description} has been replaced or given other memory"
@@ -145,7 +146,7 @@ def memory_of(tensor: torch.Tensor) -> object:
     """What a graph freezes of a tensor."""
     if not _is_dense(tensor):
         return tensor.dtype, tensor.is_nested or tensor.shape
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return identity(tensor)
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

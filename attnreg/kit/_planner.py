@@ -60,8 +60,8 @@ class PlannedCase:
     def identity(self) -> tuple[object, ...]:
         """What tells it from other cases. Two that differ only in their default steps are alike."""
         plan, outline = self.plan, self.outline
-        sizes: dict[str, Any] = _SMALL._asdict() | dict.fromkeys(_CAPTURE_SIZES)
-        sizes["max_tokens"] = max(_SMALL.max_tokens, plan.config.query_len)
+        small = _small_limits(plan.config.query_len)
+        sizes: dict[str, Any] = small._asdict() | dict.fromkeys(_CAPTURE_SIZES)
         sizes |= {name: size for name, size in outline.config.items() if name in Limits._fields}
         config = replace(plan.config, **sizes)
         return (
@@ -262,8 +262,7 @@ class Planner:
         return None
 
     def _small_config(self, outline: CaseSpec, **options: Any) -> Config:
-        query_len = 1 + options.get("speculative_tokens", 0)
-        small = _SMALL._replace(max_tokens=max(_SMALL.max_tokens, query_len))
+        small = _small_limits(1 + options.get("speculative_tokens", 0))
         return Config(
             device=self._device,
             backend=self._plugin.name,
@@ -334,6 +333,10 @@ class Planner:
         except (PlanError, ConfigError) as error:
             self.refusals.append(str(error))
         return None
+
+
+def _small_limits(query_len: int) -> Limits:
+    return _SMALL._replace(max_tokens=max(_SMALL.max_tokens, query_len))
 
 
 def _needs_unshared_decodes(plan: Plan) -> bool:

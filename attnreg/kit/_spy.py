@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import mmap
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,6 +18,7 @@ from attnreg._specs.config import Config
 from attnreg._specs.layers import Spec
 from attnreg._specs.report import BackendInfo, Refusal, Support
 from attnreg.kit._footprint import own_classes, reachable, storage_address
+from attnreg.kit._tracked import untouched
 
 _GUARD_BYTES = 2**18
 _GUARD = 0xA5
@@ -47,7 +47,10 @@ class SpiedPlugin:
     @hookimpl
     def attnreg_build(self, context: BackendContext) -> object:
         if self._guarded is None:
-            self._guarded = _zeros(len(context.workspace) + 2 * _GUARD_BYTES, context.workspace)
+            size = len(context.workspace) + 2 * _GUARD_BYTES
+            self._guarded = untouched([size], torch.uint8, context.workspace.device)
+            if not self._guarded.is_cpu:  # a sparse file starts as zeros
+                self._guarded.zero_()
             self._guarded[:_GUARD_BYTES] = self._guarded[-_GUARD_BYTES:] = _GUARD
         context = replace(context, workspace=self._guarded[_GUARD_BYTES:-_GUARD_BYTES])
         try:
@@ -197,13 +200,6 @@ class Spy(Backend[Any, Any]):
         return reachable(
             roots | {"metadata": [each for _, each in self._graphs if graphs]}, self._backend
         )
-
-
-def _zeros(size: int, like: torch.Tensor) -> torch.Tensor:
-    """On the CPU, only the bytes that are used take any time."""
-    if not like.is_cpu:
-        return like.new_zeros(size)
-    return torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
 
 
 def _table_key(step: Step) -> object:
