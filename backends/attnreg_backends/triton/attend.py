@@ -12,7 +12,10 @@ SHARED_TOKENS = tl.constexpr(8)
 _NO_TREE = tl.constexpr(2**30)
 
 
-@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["page_table"])
+@triton.jit(
+    do_not_specialize=["table_stride", "is_list_new"],
+    do_not_specialize_on_alignment=["page_table"],
+)
 def attend(
     table,
     items,
@@ -23,6 +26,7 @@ def attend(
     rests,
     outputs,
     scale,
+    is_list_new,
     writes,
     shares,
     L: tl.constexpr,
@@ -35,28 +39,40 @@ def attend(
     Shared prefixes, with their taller tiles, run in this launch too, so that a batch with none
     pays for no other.
     """
-    await_inputs(OVERLAP)
+    # Once one layer has waited for the work list and the page table, the others read them early.
+    if is_list_new != 0:
+        await_inputs(OVERLAP)
     index, kv_head = tl.program_id(0) // L.kv_heads, tl.program_id(0) % L.kv_heads
     operands = (page_table, table_stride, queries, cache, rests, outputs, scale, kv_head)
     if shares is None:
         item = read_row(items + index * FIELDS)
         if index < tl.load(table):
-            _run_own(items + index * FIELDS, item, operands, writes, L, T, NEW_TOKENS)
+            _run_own(items + index * FIELDS, item, operands, writes, L, T, NEW_TOKENS, OVERLAP)
     else:
         share, tile = index // T.request_tiles, index % T.request_tiles
         for each in range(tl.load(shares + share), tl.load(shares + share + 1)):
             place = items + (each * T.request_tiles + tile) * FIELDS
             item = read_row(place)
             if T.prefix is not None and item[2] < 0:
-                _run_prefix(table, place, item, operands, L, T)
+                _run_prefix(table, place, item, operands, L, T, OVERLAP)
             else:
-                _run_own(place, item, operands, writes, L, T, NEW_TOKENS)
+                _run_own(place, item, operands, writes, L, T, NEW_TOKENS, OVERLAP)
                 if T.longest > 1:
                     _clear_filler(read_row(place, AGAIN=True), outputs, kv_head, L, T)
+    await_inputs(OVERLAP)  # a program that had no item has not waited yet
 
 
 @triton.jit
-def _run_own(place, item, operands, writes, L: tl.constexpr, T: tl.constexpr, NEW: tl.constexpr):
+def _run_own(
+    place,
+    item,
+    operands,
+    writes,
+    L: tl.constexpr,
+    T: tl.constexpr,
+    NEW: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
     """A tile of one request's rows."""
     first_token, query_len, seq_len, request, first_row, low, high, _slot = item
     cache, outputs, kv_head = operands[3], operands[5], operands[7]
@@ -64,13 +80,15 @@ def _run_own(place, item, operands, writes, L: tl.constexpr, T: tl.constexpr, NE
     row = first_row + tl.arange(0, T.rows)
     rows = softmax.locate_rows(first_token, query_len, seq_len, row, kv_head, L)
     first, last = context + first_row // L.group, context + (first_row + T.rows - 1) // L.group
+    first_pages = _pages_of(_table_row(operands, item), low, high, L, T)
+    await_inputs(OVERLAP)
     query = _load_query(operands, rows, L)
     if NEW:
         _write_first(writes, cache, request, first_token, context, low, high, L, NEW)
     if T.tree:
         first = tl.where(query_len <= T.tree, context - 1, first)
     unmasked = softmax.seen_by_all(first, last, high, L)
-    state = _attend_rows(operands, item, query, rows, unmasked, L, T)
+    state = _attend_rows(operands, item, first_pages, query, rows, unmasked, L, T)
     _finish(state, place, cache, outputs, kv_head, L, T)
 
 
@@ -90,13 +108,17 @@ def _clear_filler(item, outputs, kv_head, L: tl.constexpr, T: tl.constexpr):
 
 
 @triton.jit
-def _run_prefix(table, place, item, operands, L: tl.constexpr, T: tl.constexpr):
+def _run_prefix(
+    table, place, item, operands, L: tl.constexpr, T: tl.constexpr, OVERLAP: tl.constexpr
+):
     """A tile of the rows of several requests, over keys that they share."""
     cache, outputs, kv_head = operands[3], operands[5], operands[7]
     rows = _prefix_rows(table, item, kv_head, L, T)[0]
     tall: tl.constexpr = T.prefix
+    first_pages = _pages_of(_table_row(operands, item), item[5], item[6], L, tall)
+    await_inputs(OVERLAP)
     query = _load_query(operands, rows, L)
-    state = _attend_rows(operands, item, query, rows, (item[5], item[6]), L, tall)
+    state = _attend_rows(operands, item, first_pages, query, rows, (item[5], item[6]), L, tall)
     rows, index = _prefix_rows(table, read_row(place, AGAIN=True), kv_head, L, T)
     _store_part(state, cache, outputs, index, rows[3], kv_head, L)
 
@@ -172,10 +194,13 @@ def _load_query(operands, rows, L: tl.constexpr):
 
 
 @triton.jit
-def _attend_rows(operands, item, query, rows, unmasked, L: tl.constexpr, T: tl.constexpr):
-    """The weighted sum, top and total of a tile's rows over the item's keys."""
-    page_table, table_stride, _, cache, _, outputs, scale, kv_head = operands
-    pages, low, high = page_table + item[3].to(tl.int64) * table_stride, item[5], item[6]
+def _attend_rows(operands, item, ids, query, rows, unmasked, L: tl.constexpr, T: tl.constexpr):
+    """The weighted sum, top and total of a tile's rows over the item's keys.
+
+    `ids` are the pages of the first block of those.
+    """
+    _, _, _, cache, _, outputs, scale, kv_head = operands
+    pages, low, high = _table_row(operands, item), item[5], item[6]
     keys, values, key_scale, _ = cache
     q, q_rest = query
     scale = tl.full((T.rows,), scale, tl.float32) * head_scale(key_scale, kv_head)
@@ -196,16 +221,18 @@ def _attend_rows(operands, item, query, rows, unmasked, L: tl.constexpr, T: tl.c
         if L.window:
             edge = low + tl.cdiv(tl.maximum(unmasked[0] - low, 0), T.keys) * T.keys
             edge = tl.minimum(edge, high)
-            state = _accumulate(state, tile, low, edge, L, T, True)
-            low = edge
+            state = _accumulate(state, tile, ids, low, edge, L, T, True)
+            low, ids = edge, _pages_of(pages, edge, high, L, T)
         edge = low + tl.maximum(unmasked[1] - low, 0) // T.keys * T.keys
-        state = _accumulate(state, tile, low, edge, L, T, False)
-        low = edge
-    return _accumulate(state, tile, low, high, L, T, True)
+        state = _accumulate(state, tile, ids, low, edge, L, T, False)
+        low, ids = edge, _pages_of(pages, edge, high, L, T)
+    return _accumulate(state, tile, ids, low, high, L, T, True)
 
 
 @triton.jit
-def _accumulate(state, tile, low, high, L: tl.constexpr, T: tl.constexpr, MASKED: tl.constexpr):
+def _accumulate(
+    state, tile, next_page, low, high, L: tl.constexpr, T: tl.constexpr, MASKED: tl.constexpr
+):
     """Fold the keys from `low` to `high` into the softmax's state."""
     weighted, top, total = state
     q, q_rest, rows, first_node, outputs, scale, keys, rests, values, pages, kv_head = tile
@@ -217,14 +244,13 @@ def _accumulate(state, tile, low, high, L: tl.constexpr, T: tl.constexpr, MASKED
     if outputs.slopes is not None:
         slope = tl.load(outputs.slopes + head) * softmax.LOG2_E
     in_block = tl.arange(0, T.keys)
-    next_page = _pages_of(pages, low + in_block, high, L)
     for start in range(low, high, T.keys):
         # Where blocks are whole pages, a row's place in its page never changes.
         offset = ((start if T.keys % L.page_size else low) + in_block).to(tl.uint32) % L.page_size
         # What lies past the end may not be finite.
         page, exists = next_page, in_block < high - start if MASKED else None
         # Fetched a step ahead by hand. Left to the compiler, it would take up a pipeline stage.
-        next_page = _pages_of(pages, start + T.keys + in_block, high, L)
+        next_page = _pages_of(pages, start + T.keys, high, L, T)
 
         key = cache_rows(keys, page, offset, kv_head, tl.constexpr(L.key_strides))
         k = _load_cached(key, exists, L.dim, L.dim_block, q.dtype)
@@ -254,7 +280,14 @@ def _accumulate(state, tile, low, high, L: tl.constexpr, T: tl.constexpr, MASKED
 
 
 @triton.jit
-def _pages_of(pages, positions, high, L: tl.constexpr):
+def _table_row(operands, item):
+    return operands[0] + item[3].to(tl.int64) * operands[1]
+
+
+@triton.jit
+def _pages_of(pages, start, high, L: tl.constexpr, T: tl.constexpr):
+    """The page of each key in the block at `start`."""
+    positions = start + tl.arange(0, T.keys)
     return tl.load(pages + positions.to(tl.uint32) // L.page_size, mask=positions < high, other=0)
 
 

@@ -61,6 +61,7 @@ class DecodeList(WorkList):
             self._rule,
             tiling,
         )
+        self.is_new = True
 
     def find_groups(self, step: Step, page_size: int) -> None:
         if (prefix := self.tiling.prefix) and step.shape.requests <= self._sharers:

@@ -92,8 +92,9 @@ class Attention:
             new_tokens = ceil_power_of_2(tiling.longest) if new else 0
             options: dict[str, Any] = {"num_warps": tiles.warps, "num_stages": tiles.stages}
             options |= {"maxnreg": tiles.registers} if tiles.registers else {}
-            rest = (writes, work.shares, layer, tiles, new_tokens)
+            rest = (int(work.is_new), writes, work.shares, layer, tiles, new_tokens)
             launch(attend, programs, *arguments, *rest, **options)
+        work.is_new = False
 
         if work.may_split(shape) or always_merge:
             rows = min(tiling.slot_rows, shape.max_query_len * layer.group)

@@ -40,9 +40,13 @@ class WorkList:
     Long requests are split into parts of about equal work, so that one cannot hold up the rest.
     Parts come first in the list, and a part's place there is also its slot. Each item has a
     program of its own, unless the kernel is persistent.
+
+    Attributes:
+        is_new: No attention kernel has been launched since it was last built.
     """
 
     shares: torch.Tensor | None = None
+    is_new = True
 
     def __init__(
         self,
@@ -82,6 +86,7 @@ class WorkList:
         requests, lengths = step.shape.requests, (step.device.query_starts, step.device.seq_lens)
         arguments = (lengths, self.lookahead(step), requests, self._rule, self.tiling)
         launch(_schedule, requests, self.table, self.items, *arguments)
+        self.is_new = True
 
     def lookahead(self, step: Step) -> torch.Tensor | None:
         return step.lookahead if self._has_spans and not self.tiling.request_tiles else None
