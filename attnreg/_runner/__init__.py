@@ -34,8 +34,9 @@ from attnreg._metadata.batch import Batch, PaddedBatch
 from attnreg._runner.group_runtime import GroupRuntime
 from attnreg._runner.inputs import RequestInput, TokenInput
 from attnreg._runner.loop import Loop
+from attnreg._runner.prepared import PreparedStep
 from attnreg._runner.runner import Runner
-from attnreg._runner.runtime import PreparedStep, Runtime
+from attnreg._runner.runtime import Runtime
 
 __all__ = [
     "AttentionBackend",

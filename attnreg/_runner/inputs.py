@@ -12,7 +12,7 @@ import torch
 from attnreg._contract.driver import Driver
 from attnreg._errors import ConfigError, StepError
 from attnreg._metadata.input_buffer import InputBuffer, InputValues
-from attnreg._runner.runtime import PreparedStep
+from attnreg._runner.prepared import PreparedStep
 from attnreg._specs.config import Config
 from attnreg._specs.validate import check_count
 

@@ -14,7 +14,7 @@ from attnreg._graphs.capture import Capture
 from attnreg._graphs.dispatch import GraphKey
 from attnreg._runner.model import Captured, Model
 from attnreg._runner.outputs import Outputs, Result
-from attnreg._runner.runtime import PreparedStep
+from attnreg._runner.prepared import PreparedStep
 from attnreg._specs.config import MAX_SPECULATIVE_TOKENS
 from attnreg._specs.validate import check_count, check_strings
 

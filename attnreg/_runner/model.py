@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from attnreg._errors import AttnregWarning
 from attnreg._forward.tape import Rows
@@ -16,7 +15,8 @@ from attnreg._graphs.dispatch import GraphKey
 from attnreg._metadata.batch import HostInts
 from attnreg._runner.inputs import Input, Inputs
 from attnreg._runner.outputs import Outputs, Result
-from attnreg._runner.runtime import PreparedStep, Runtime
+from attnreg._runner.prepared import PreparedStep
+from attnreg._runner.runtime import Runtime
 from attnreg._runner.state_history import SlotNotes, StateHistory
 from attnreg._specs.modes import GraphMode
 
@@ -98,7 +98,7 @@ class Model:
         captured = (self.loop_graphs if loops else self.graphs).get(step.key)
         if captured and captured.loads:
             self.runtime._load(step, values, captured.program[0])
-            rows = self.outputs.lend(*captured.result.real_rows(step))
+            rows = self.outputs.lend(captured.result, step)
         else:
             self.runtime._load(step, values)
             rows = self._replay(captured, step) if captured else self._run_eagerly(code, step)
@@ -123,13 +123,13 @@ class Model:
             with self.runtime.forward(step):
                 for item in captured.program:
                     item()
-        return self.outputs.lend(*captured.result.real_rows(step))
+        return self.outputs.lend(captured.result, step)
 
     def _run_eagerly(self, code: Forward, step: PreparedStep) -> Any:
         with self.runtime.forward(step):
             result = self.call(code, step)
         # Out of inference mode, so that callers can write to it, as they can to a graph's.
-        return tree_map_only(torch.Tensor, torch.clone, result.real_rows(step)[0])
+        return result.copied(step)
 
     def as_at_start(self) -> AbstractContextManager[object]:
         """A scope with the start's autocast. Graphs would outlive its cache of cast weights."""

@@ -1,17 +1,19 @@
 """The model's results, at addresses that graphs can rely on."""
 
 import threading
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from attnreg._contract.driver import Driver
 from attnreg._errors import StepError
 from attnreg._forward.context import current_context
 from attnreg._forward.tape import Rows
 from attnreg._metadata.input_buffer import FirstRows
-from attnreg._runner.runtime import PreparedStep
+from attnreg._runner.prepared import PreparedStep
+
+Leaves: TypeAlias = list[torch.Tensor | None]
 
 
 class Result:
@@ -38,18 +40,22 @@ class Result:
                 )
         self.leaves = [None if leaf is None else FirstRows(leaf) for leaf in leaves]
 
-    def real_rows(self, step: PreparedStep) -> tuple[Any, Any]:
-        """The step's result, and its tensors apart from the nesting, which a caller may change."""
+    def real_rows(self, step: PreparedStep) -> Leaves:
         # Detached, so that a caller who reshapes one in place cannot spoil the view that is kept.
         counts = (step.num_tokens, step.num_requests)
-        if self._is_bare and self.leaves[0] is not None:
-            bare = self.leaves[0][counts[self.by_request[0]]].detach()
-            return bare, bare
-        rows = [
+        return [
             None if leaf is None else leaf[counts[by_request]].detach()
             for leaf, by_request in zip(self.leaves, self.by_request, strict=True)
         ]
-        return tree_unflatten(rows, self._structure), rows
+
+    def nested(self, leaves: Leaves) -> Any:
+        """As the forward function returned them."""
+        return leaves[0] if self._is_bare else tree_unflatten(leaves, self._structure)
+
+    def copied(self, step: PreparedStep) -> Any:
+        return self.nested(
+            [None if rows is None else rows.clone() for rows in self.real_rows(step)]
+        )
 
 
 class Outputs:
@@ -60,7 +66,8 @@ class Outputs:
     """
 
     def __init__(self, tokens: int, requests: int, driver: Driver) -> None:
-        self._driver, self._lent = driver, None
+        self._driver = driver
+        self._lent: Leaves = []
         # Only this thread borrows the buffers: a view of a result could not be moved for another.
         self._owner, self._has_threads = threading.get_ident(), False
         self._rows = (tokens, min(tokens, requests))
@@ -76,24 +83,25 @@ class Outputs:
         if threading.get_ident() == self._owner or self._has_threads:
             return
         self._has_threads = True
-        if self._lent is not None:
+        if self._lent:
             self._driver.start_step()
-            for tensor in filter(torch.is_tensor, tree_leaves(self._lent)):
-                tensor.data = tensor.clone()
-            self._lent, moved = None, self._driver.event()
+            for tensor in self._lent:
+                if tensor is not None:
+                    tensor.data = tensor.clone()
+            self._lent, moved = [], self._driver.event()
             self._driver.record(moved)
             moved.synchronize()
 
     def forget(self) -> None:
         """No result is in use, so the owner may borrow the buffers again."""
-        self._has_threads, self._lent = False, None
+        self._has_threads, self._lent = False, []
 
-    def lend(self, rows: Any, tensors: Any) -> Any:
+    def lend(self, result: Result, step: PreparedStep) -> Any:
         """A step's result. Once another thread has run a step, each gets memory of its own."""
         if self._has_threads:
-            return tree_map_only(torch.Tensor, torch.clone, rows)
-        self._lent = tensors
-        return rows
+            return result.copied(step)
+        self._lent = result.real_rows(step)
+        return result.nested(self._lent)
 
     def protected(self, value: Any) -> Any:
         """A copy, if this is an earlier result: a loop's first pass would overwrite it."""

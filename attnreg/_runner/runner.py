@@ -21,8 +21,9 @@ from attnreg._resolver.plan import Plan
 from attnreg._runner.inputs import RequestInput, TokenInput
 from attnreg._runner.loop import Loop, run_one_by_one
 from attnreg._runner.model import Model
+from attnreg._runner.prepared import PreparedStep
 from attnreg._runner.ranks import Ranks, together
-from attnreg._runner.runtime import PreparedStep, Runtime
+from attnreg._runner.runtime import Runtime
 from attnreg._runner.startup import start
 from attnreg._runner.state_history import SlotNotes
 from attnreg._runner.verify import verify, verifying

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 
 import torch
 from torch.distributed import ProcessGroup
@@ -13,57 +12,26 @@ from attnreg._contract.driver import Driver
 from attnreg._errors import StepError
 from attnreg._forward.context import ForwardContext, bind_layers, set_forward_context
 from attnreg._forward.group_backend import build_backends
-from attnreg._graphs.dispatch import Dispatcher, GraphKey, Route
+from attnreg._graphs.dispatch import GraphKey, Route
 from attnreg._graphs.drivers import driver_for
 from attnreg._metadata.batch import Batch, CheckedBatch, HostInts
 from attnreg._metadata.builder import MetadataBuilder
 from attnreg._metadata.checker import BatchChecker
 from attnreg._metadata.input_buffer import InputValues
-from attnreg._metadata.padding import PaddedShape, captured_shape, eager_shape, request_rows
 from attnreg._metadata.trees import paged_tensors
 from attnreg._registry.registry import Registry, registry_or_installed
-from attnreg._resolver.groups import take_ragged_decodes
 from attnreg._resolver.memory import MetadataSizes
 from attnreg._resolver.plan import Plan
 from attnreg._runner.cache_check import check_cache
 from attnreg._runner.cache_watch import CacheWatch
 from attnreg._runner.mixers import check_mixers, fit_to_mixers
 from attnreg._runner.plan_check import runnable_plan
+from attnreg._runner.prepared import PreparedStep, StepPreparer
 from attnreg._runner.ranks import DataParallel, together
 from attnreg._runner.state_copy import StateCopier
 from attnreg._runner.state_history import held_drafts
 from attnreg._runner.tensor_watch import TensorWatch
 from attnreg._specs.modes import GraphMode
-
-
-@dataclass(slots=True)
-class PreparedStep:
-    """A batch that has been checked and dispatched.
-
-    It shares no memory with the batch, but for a page table on the device that came with `rows`.
-
-    Attributes:
-        mode: `FULL`, `PIECEWISE` or `NONE`.
-        key: The graph to replay, or `None`.
-        num_tokens: Real tokens.
-        padded_tokens: Rows that the model sees.
-        variant: The batch's.
-        reason: Why the step is eager, was kept out of a full graph, or waits for the device.
-        num_requests: Real requests.
-        padded_requests: Rows that the model sees in a tensor with one for each request.
-    """
-
-    mode: GraphMode
-    key: GraphKey | None
-    num_tokens: int
-    padded_tokens: int
-    variant: str | None
-    reason: str | None
-    num_requests: int
-    padded_requests: int
-    _batch: CheckedBatch = field(repr=False, compare=False)
-    _shape: PaddedShape = field(repr=False)
-    _runtime: "Runtime" = field(repr=False)
 
 
 class Runtime:
@@ -125,18 +93,7 @@ class Runtime:
         cleanup.callback(driver.close)
         memories = check_cache(cache, plan, registry, driver.device)
         self._copy_state = StateCopier(plan, cache, memories)
-        self._dispatcher = Dispatcher(plan)
-        self._takes_ragged = bool(config.speculative_tokens) and take_ragged_decodes(plan.groups)
-        self._full_shapes = {
-            key: PaddedShape(
-                captured_shape(key.tokens, key.decode, config),
-                key.tokens,
-                request_rows(key.tokens, key.decode, config),
-                key.ragged,
-            )
-            for key in self._dispatcher.keys
-            if key.mode is GraphMode.FULL
-        }
+        self._preparer = StepPreparer(plan, self._peers)
         sizes = MetadataSizes.of(config, plan.mode, plan.page_size, plan.groups)
         with driver.on_device(), torch.inference_mode(False):
             pages = paged_tensors(plan, cache) if config.tree_drafts else ()
@@ -160,7 +117,7 @@ class Runtime:
     def keys(self) -> list[GraphKey]:
         """Every graph that steps may be dispatched to, in the order to capture them in."""
         self._check_open()
-        return list(self._dispatcher.keys)
+        return list(self._preparer.keys)
 
     def prepare(
         self, batch: Batch, *, check: Callable[[int], object] | None = None, _passes: int = 0
@@ -189,19 +146,7 @@ class Runtime:
             if peers:
                 peers.refuse()
             raise
-        # Decode kernels may write and read in one pass, which a shared page would race with.
-        decode = checked.decode and not checked.shares_pages
-        ragged = checked.ragged_decode and self._takes_ragged and not checked.shares_pages
-        dispatch, veto = self._dispatcher.dispatch, batch.no_full_graph
-        if peers:
-            route = dispatch(*peers.agree(checked.tokens, decode, ragged, veto), batch.variant)
-            # A collective may take rows by request, so an eager step pads those alike too.
-            rows = request_rows(route.tokens, False, self.plan.config)
-        else:
-            route, rows = dispatch(checked.tokens, decode, ragged, veto, batch.variant), 0
-        if not decode and self.plan.decode_sizes:
-            route = self._explain_miss(checked, route)
-        step = self._prepared(checked, route, decode, ragged, batch.variant, rows)
+        step = self._preparer.for_batch(batch, checked)
         if batch.rejected is not None:
             self._explain_wait(step)
         return step
@@ -221,20 +166,15 @@ class Runtime:
         if key.mode is not GraphMode.NONE and key not in self.keys:
             raise StepError(f"{key} is not one of the plan's")
         checked = self._checker.check(batch or Batch((), ()), on_scratch=True)
-        is_of_kind = checked.decode or (key.ragged and checked.ragged_decode)
-        is_misfit = (key.decode or key.ragged) and (checked.shares_pages or not is_of_kind)
-        if checked.tokens > key.tokens or is_misfit:
-            raise StepError(f"the batch does not fit {key}")
-        route = Route(None if eager else key, key.tokens)
-        rows = request_rows(key.tokens, key.decode, self.plan.config)
-        return self._prepared(checked, route, key.decode, key.ragged, key.variant, rows)
+        return self._preparer.for_capture(key, checked, eager)
 
     def _prepare_dummy(
         self, tokens: int, requests: int, decode: bool, ragged: bool, variant: str | None
     ) -> PreparedStep:
         """An eager step of nothing but padding, with these numbers of rows."""
         checked = self._checker.check(Batch((), ()), on_scratch=True)
-        return self._prepared(checked, Route(None, tokens), decode, ragged, variant, requests)
+        route = Route(None, tokens)
+        return self._preparer.on_route(checked, route, decode, ragged, variant, requests)
 
     def load(self, step: PreparedStep) -> None:
         """Queue the step's metadata on the current stream, and run the backends' hooks.
@@ -385,53 +325,12 @@ class Runtime:
                 del self._builder, self._backends, self._layers, self._copy_state
                 del self._mixers, self._cache_watch, self._guards, self._checker
 
-    def _explain_miss(self, batch: CheckedBatch, route: Route) -> Route:
-        """A step that an engine would call a decode says why it has no decode graph."""
-        has_ragged = batch.ragged_decode and self.plan.ragged_sizes
-        if batch.decode or (has_ragged and batch.shares_pages):
-            return route._replace(reason="one request reads a page that another writes")
-        is_full = route.key and route.key.mode is GraphMode.FULL
-        if batch.ragged_decode and not (has_ragged or is_full):
-            tokens = self.plan.config.query_len
-            return route._replace(reason=f"not every request of a decode brings {tokens} tokens")
-        return route
-
     def _explain_wait(self, step: PreparedStep) -> None:
         if groups := self._builder.needs_host_lengths(step._shape):
             choice = self.plan.groups[groups[0]].served_by
             name = (choice.decode if step._shape.on_decode_backends else choice.prefill).backend
             wait = f"waited to read rejected: {name} needs exact lengths on the host"
             step.reason = f"{step.reason}; {wait}" if step.reason else wait
-
-    def _prepared(
-        self,
-        batch: CheckedBatch,
-        route: Route,
-        decode: bool,
-        ragged: bool,
-        variant: str | None,
-        rows: int = 0,
-    ) -> PreparedStep:
-        key, tokens, reason = route
-        shape = self._full_shapes.get(key) if key else None
-        if shape is None:
-            config = self.plan.config
-            rows = request_rows(tokens, False, config) if key else rows or batch.requests or 1
-            shape = PaddedShape(eager_shape(batch, tokens, decode, config), tokens, rows, ragged)
-        mode = key.mode if key else GraphMode.NONE
-        return PreparedStep(
-            mode,
-            key,
-            batch.tokens,
-            tokens,
-            variant,
-            reason,
-            batch.requests,
-            shape.requests,
-            batch,
-            shape,
-            self,
-        )
 
     def _run_hooks(self, step: PreparedStep) -> None:
         padded = step._shape
@@ -449,7 +348,11 @@ class Runtime:
             raise StepError("close() has been called")
 
     def _check_step(self, step: PreparedStep) -> None:
-        if self._closed or not isinstance(step, PreparedStep) or step._runtime is not self:
+        if (
+            self._closed
+            or not isinstance(step, PreparedStep)
+            or step._preparer is not self._preparer
+        ):
             self._check_open()
             if not isinstance(step, PreparedStep):
                 raise StepError(f"step must be what prepare returns, not {type(step).__name__}")

@@ -85,7 +85,7 @@ def _warm_up_eager_steps(model: Model) -> None:
     for variant in (None, *config.variants):
         for decode in (False, True):
             uses_requests = run(Rows(config.query_len, 1), variant, decode)
-        if model.runtime._takes_ragged:
+        if model.runtime._preparer.takes_ragged:
             run(Rows(config.query_len, 1), variant, False, ragged=True)
         # With more tokens than requests, a result that has the other one's rows shows. And a
         # single row may have other strides than several, which a state kernel is built for.

@@ -12,8 +12,8 @@ from attnreg._metadata.batch import Batch
 from attnreg._resolver.plan import Plan
 from attnreg._runner.inputs import TokenInput
 from attnreg._runner.loop import Loop
+from attnreg._runner.prepared import PreparedStep
 from attnreg._runner.runner import Runner
-from attnreg._runner.runtime import PreparedStep
 from attnreg._specs.config import Config
 from attnreg.hf._adapter.model import AdaptedModel
 
