@@ -22,12 +22,15 @@ def inductor(module: fx.GraphModule, example_inputs: list[Any]) -> Callable[...,
     import torch._inductor
 
     # Whatever the global settings say, graphs are the runner's, and the next piece trusts strides.
-    options = {"triton.cudagraphs": False, "keep_output_stride": True}
+    options: dict[str, object] = {"triton.cudagraphs": False, "keep_output_stride": True}
     tensors = [each for each in example_inputs if isinstance(each, torch.Tensor)]
     is_static = all(type(size) is int for tensor in tensors for size in tensor.shape)
     if is_static and any(tensor.is_cuda for tensor in tensors):
         # For one token this turns matrix products into reductions that fuse with their neighbours.
         options["coordinate_descent_tuning"] = True
+        # A norm before such a product would be redone for every row of the weight, at up to half
+        # the product's time again.
+        options["realize_reads_threshold"] = 1
         # Bundled kernels are saved before they are tuned, and torch 2.11 would tune them again.
         options["bundle_triton_into_fx_graph_cache"] = False
         # The descent tries smaller blocks too. On a warm start this would race one against the
