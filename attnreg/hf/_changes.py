@@ -4,6 +4,7 @@ import copy
 import functools
 import threading
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,13 @@ class ModelWatch:
     def __init__(self, model: nn.Module) -> None:
         self._source, self._expired = model, ""
         inner = unwrap(model)
-        self._state = _state(inner)
+        held = list(contents(inner))
+        self._state = _state(held)
         # The alarm only prompts a search: a module may be given what it had before.
         alarm = self._alarm = threading.Event()
         self._storages = [
             weakref.ref(each.untyped_storage(), lambda _: alarm.set())
-            for _, each in contents(inner)
+            for _, each in held
             if _is_dense(each)
         ]
         _hook_registrations()
@@ -50,7 +52,7 @@ class ModelWatch:
         if self._expired:
             return self._expired
         self._alarm.clear()
-        before, now = self._state, _state(unwrap(self._source))
+        before, now = self._state, _state(contents(unwrap(self._source)))
         if before == now:
             return None
         self._alarm.set()
@@ -72,8 +74,8 @@ class ModelWatch:
         self._alarm.set()
 
 
-def _state(model: nn.Module) -> dict[str, tuple[Any, ...]]:
-    return {name: _mark(value) for name, value in contents(model)}
+def _state(held: Iterable[tuple[str, Any]]) -> dict[str, tuple[Any, ...]]:
+    return {name: _mark(value) for name, value in held}
 
 
 def _mark(value: Any) -> tuple[Any, ...]:
