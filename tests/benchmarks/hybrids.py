@@ -226,7 +226,13 @@ def qwen3_next():
     config = AutoConfig.for_model("qwen3_next", num_hidden_layers=12, eos_token_id=None)
     torch.manual_seed(0)
     with torch.device("cuda"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    # As initialised, a state forgets all but the last token, and transformers' own logits for some
+    # tokens differ by half between bfloat16 and float32. Slow decays take the same time.
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data -= 6
+    return model
 
 
 def prefills():
