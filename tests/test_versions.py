@@ -19,6 +19,7 @@ from tests.support.toy import FULL, Engine
 ROOT = Path(__file__).parents[1]
 CPU = attnreg.Config(device="cpu", dtype="float32")
 MLA = AttentionSpec(num_heads=2, num_kv_heads=2, head_dim=192, latent=Latent(256, 64))
+TREES = {"tree_drafts": True, "speculative_tokens": 2, "prefill_backend": "reference"}
 
 
 @pytest.fixture(autouse=True)
@@ -69,10 +70,10 @@ def triton_on(device):
     cross_compile.compile_kernels(replace(FULL, head_dim=64), device, only=())
 
 
-def on_flashinfer(spec):
+def on_flashinfer(spec, **options):
     with flashinfer.installed("h100"):
         backend = "flashinfer_mla" if spec.latent else "flashinfer"
-        options = {"backend": backend, "dtype": "float16", "mode": "NONE"}
+        options |= {"backend": backend, "dtype": "float16", "mode": "NONE"}
         Engine([spec], device="h100", runner={"driver": attnreg.RecordedDriver()}, **options)
 
 
@@ -95,6 +96,7 @@ def on_npu(mode):
         ("triton", lambda: triton_on("h100"), 1),
         ("transformers", lambda: attnreg.hf.Engine(tiny_model("llama"), mode="NONE").close(), 1),
         ("flashinfer-python", lambda: on_flashinfer(replace(FULL, head_dim=64)), 0),
+        ("flashinfer-python", lambda: on_flashinfer(replace(FULL, head_dim=64), **TREES), 1),
         ("flashinfer-python", lambda: on_flashinfer(MLA), 1),
         ("torch-npu", lambda: on_npu("NONE"), 0),
         ("torch-npu", lambda: on_npu("FULL_DECODE_ONLY"), 1),

@@ -42,7 +42,7 @@ class CaseSpec:
         narrow: Whether, on the CPU, to pay for long steps with few and small heads.
         model: `stacked` is two layers of one group. `groups` is three layers in two groups, with
             two variants. In `hybrid` the second group also has other heads and another window.
-            In `alike`, layers differ in their soft caps alone, or with none in their windows.
+            In `windows` and `soft_caps`, the layers differ in those alone.
         layout: The cache's strides, from `LAYOUTS`.
         inputs: The strides of a call's tensors: `fused` views of one projection, `separate`
             contiguous tensors, or `transposed` ones whose heads come first in memory.
@@ -63,7 +63,7 @@ class CaseSpec:
     seed: int = 0
     share: float = 1.0
     narrow: bool = False
-    model: Literal["single", "stacked", "groups", "hybrid", "alike"] = "single"
+    model: Literal["single", "stacked", "groups", "hybrid", "windows", "soft_caps"] = "single"
     layout: str = "contiguous"
     inputs: Literal["fused", "separate", "transposed"] = "fused"
     table: Literal["lists", "array", "tensor", "rows"] = "array"
@@ -143,7 +143,7 @@ def thorough_cases(*, on_cpu: bool, page_sizes: Sequence[int], plain_page: int) 
     yield from _THOROUGH_STRESSES.items()
     yield "far_limit", CaseSpec(workload=workloads.brief, config=_FAR_LIMIT, narrow=True)
     yield "hybrid", CaseSpec(model="hybrid")
-    yield "hybrid_windows", CaseSpec(workload=workloads.brief, model="alike")
+    yield "hybrid_windows", CaseSpec(workload=workloads.brief, model="windows")
     yield "whole_pages_window", CaseSpec(situation="sliding", spec={"window": 2 * plain_page})
     yield "speculative_1", CaseSpec(situation="speculative", config={"speculative_tokens": 1})
     for name in ("sliding", "chunked", "fp8_kv", "mla"):
@@ -265,8 +265,8 @@ def _stressed_situations() -> NamedCases:
     offsets = CaseSpec(workload=workloads.every_offset, narrow=True)
     yield "sliding_offsets", offsets.changed(situation="sliding", spec={"window": 128})
     yield "many_rows", offsets.changed(spec={"num_heads": 32, "num_kv_heads": 4})
-    alike = CaseSpec(situation="soft_cap", workload=workloads.brief, model="alike")
-    yield "hybrid_soft_caps", alike
+    caps = CaseSpec(situation="soft_cap", workload=workloads.brief, model="soft_caps")
+    yield "hybrid_soft_caps", caps
     yield "interleaved_large_cache", stresses["large_cache"].changed(layout="interleaved")
     trees = CaseSpec(situation="tree_drafts", workload=workloads.drawn_briefly, narrow=True)
     yield "large_trees", trees.changed(config={"speculative_tokens": 69})

@@ -306,9 +306,9 @@ class Planner:
             spec = replace(spec, indexer=replace(spec.indexer, shared=False))
         if isinstance(spec, AttentionSpec) and outline.situation == "shared_kv":
             return spec, spec, replace(spec, kv_source=0)  # not the layer that wrote last
-        if outline.model == "alike":
-            if isinstance(spec, AttentionSpec) and spec.soft_cap:
-                return spec, replace(spec, soft_cap=2 * spec.soft_cap)
+        if outline.model == "soft_caps":
+            return spec, _changed(spec, {"soft_cap": 2 * SITUATIONS["soft_cap"].spec["soft_cap"]})
+        if outline.model == "windows":
             return spec, *(_changed(spec, {"window": window}) for window in (21, 50))
         if outline.model in ("single", "stacked"):
             return (spec,) * (1 + (outline.model == "stacked"))
@@ -354,7 +354,7 @@ def _applies(outline: CaseSpec, spec: Spec) -> bool:
     if isinstance(spec, AttentionSpec):
         # A latent cache has one width and one head, whatever the model declares.
         return not (spec.latent and outline.spec.keys() & {"head_dim", "window"})
-    if outline.model == "alike":
+    if outline.model in ("windows", "soft_caps"):
         return False
     is_paged = outline.layout in ("heads_first", "unmatched") or "page_size" in outline.config
     is_paged |= outline.table != "array" and outline.model == "single"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnreg import AttnregWarning, NoBackendError, _versions
+from attnreg import NoBackendError
 from tests.backends.test_flashinfer_faults import GQA, SLIDING, on_the_double
 from tests.support import speculation
 from tests.support.toy import plan_for
@@ -19,15 +19,6 @@ def test_decodes_follow_the_tree(backend, kernel, mode, drafts):
         machine.launches.clear()
         speculation.speculate(engine, rounds=5, uniform=True)
         assert machine.launches.count(kernel) == 5
-
-
-def test_an_untested_release_is_warned_of_as_the_mask_is_a_private_attribute(monkeypatch):
-    monkeypatch.setattr(_versions, "_warned", set())
-    tested = {**_versions.TESTED_VERSIONS, "flashinfer-python": ("0.1", "0.2")}
-    monkeypatch.setattr(_versions, "TESTED_VERSIONS", tested)
-    names = {"backend": "flashinfer", "prefill_backend": "reference"}
-    with on_the_double("h100") as (start, _), pytest.warns(AttnregWarning, match="with trees"):
-        start([GQA], **names, **TREES, mode="NONE", speculative_tokens=2)
 
 
 @pytest.mark.parametrize(

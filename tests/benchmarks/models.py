@@ -200,10 +200,9 @@ def hybrid():
         options = {"max_new_tokens": NEW_TOKENS, "do_sample": False}
         return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[:, 128:].tolist()
 
-    modes = ("FULL_AND_PIECEWISE", "FULL_DECODE_ONLY")
-    times = {mode: engine_us(model, prompts, 1, mode=mode, strict=True) for mode in modes}
+    ours_us = engine_us(model, prompts, 1, strict=True)
     peer_us = generation_us("transformers", model, prompts, generate, 1)
-    return {"ours_us": times[modes[0]], "peer_us": peer_us, "peer": "generate", "all_us": times}
+    return {"ours_us": ours_us, "peer_us": peer_us, "peer": "generate"}
 
 
 def capture_costs():

@@ -100,7 +100,7 @@ def other_table(rows):
     def against(what, slow, fast):
         return what, f"{duration(slow)} against {duration(fast)}: {slow / fast:.2f} times"
 
-    step, first, hybrid = (rows[name] for name in ("step-1", "first-token", "hybrid-8"))
+    step, first = rows["step-1"], rows["first-token"]
     alone = step["all_us"]["one step, ours"]
     lines = [
         ("`step-1` on an idle device, the host's work not hidden", duration(alone)),
@@ -113,11 +113,6 @@ def other_table(rows):
             "`first-token` in `NONE`, against `PIECEWISE`",
             first["all_us"]["NONE"],
             first["ours_us"],
-        ),
-        against(
-            "`hybrid-8` in `FULL_DECODE_ONLY`, against `FULL_AND_PIECEWISE`",
-            hybrid["all_us"]["FULL_DECODE_ONLY"],
-            hybrid["ours_us"],
         ),
         (
             "`generate-64` on an `Engine` that is already built",
