@@ -15,6 +15,7 @@ class Values(enum.StrEnum):
     EXTREME_SCORES = "scores in the tens of thousands"
     LARGE_VALUES = "large values of one sign"
     SMALL_VALUES = "values that fp8 holds as subnormal numbers"
+    SMALL_WEIGHTS = "a first key that outweighs each other one 3,000 times"
     OUT_OF_RANGE = "keys and values beyond the cache's range"
     EXTREME_GATES = "huge time steps and inputs, and keys of zero"
     SMALL_UPDATES = "updates far smaller than the state"

@@ -117,14 +117,14 @@ class CaseRunner:
         case, driver = self._case, self._new_driver()
         is_huge = case.outline.cache != "small" and not cache_bytes
         self._device = driver.device
-        self._plugins = [
-            SpiedPlugin(self._registry[name], strided_table=case.outline.table == "rows")
-            for name in case.plan.workspaces
-        ]
         try:
             self._harness = harness = _harness_for(case)(case, driver.device, cache_bytes)
         except (OSError, torch.OutOfMemoryError) as error:
             raise CannotRunError(f"its cache cannot be allocated: {describe(error)}") from None
+        nan_slot = harness.last_slot if case.outline.table == "rows" else None
+        self._plugins = [
+            SpiedPlugin(self._registry[name], nan_slot=nan_slot) for name in case.plan.workspaces
+        ]
         harness.stage(())
         try:
             self._runner = Runner(

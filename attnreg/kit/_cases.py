@@ -116,6 +116,7 @@ def quick_cases(*, platform: str, on_cpu: bool) -> NamedCases:
     yield "head_64", CaseSpec(spec={"head_dim": 64})
     yield "groups", CaseSpec(model="groups")
     yield "resident_table", CaseSpec(table="rows")
+    yield "sliding_resident_table", CaseSpec(situation="sliding", table="rows")
     yield "tensor_scales", CaseSpec(situation="fp8_kv", tensor_scales=True)
     if platform == "cpu":
         yield from _dtypes()
@@ -265,6 +266,8 @@ def _stressed_situations() -> NamedCases:
     offsets = CaseSpec(workload=workloads.every_offset, narrow=True)
     yield "sliding_offsets", offsets.changed(situation="sliding", spec={"window": 128})
     yield "many_rows", offsets.changed(spec={"num_heads": 32, "num_kv_heads": 4})
+    past_16_bits = {"max_tokens": 2**16 + 64}
+    yield "many_tokens", CaseSpec(workload=workloads.many_tokens, config=past_16_bits, narrow=True)
     caps = CaseSpec(situation="soft_cap", workload=workloads.brief, model="soft_caps")
     yield "hybrid_soft_caps", caps
     yield "interleaved_large_cache", stresses["large_cache"].changed(layout="interleaved")

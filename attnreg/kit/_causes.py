@@ -58,6 +58,7 @@ VALUES = {
     "use -inf. Or products overflow float16 before they are scaled",
     Values.LARGE_VALUES: "sums or partial results are kept in half precision; use float32",
     Values.SMALL_VALUES: "a conversion from fp8 flushes subnormal numbers to zero",
+    Values.SMALL_WEIGHTS: "the softmax's weights are cast to fp8 without first being scaled up",
     Values.OUT_OF_RANGE: "an fp8 write does not clamp to the dtype's range after scaling, "
     "or does not round to the nearest value",
     Values.EXTREME_GATES: "softplus, SiLU or a ratio of decays overflows, or a norm has no epsilon",

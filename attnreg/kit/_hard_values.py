@@ -34,6 +34,10 @@ def harden_cache(
             keys[..., channel] = _DIGIT_UNIT * digit
     elif kind is Values.SMALL_VALUES:
         values.div_(4).add_(1).mul_(2**-9)
+    elif kind is Values.SMALL_WEIGHTS:
+        # As in a trained model, the first token draws the weight and adds nothing to the output.
+        values.div_(4).add_(1).mul_((positions > 0)[..., None])
+        keys[..., -1] = _KEY_UNIT * (positions == 0)
     elif kind is Values.LARGE_VALUES:
         # A few of them overflow a sum in float16, and in the other dtypes one alone does.
         values.div_(4).add_(1).mul_(2**12 if dtype is torch.float16 else 2**20)
@@ -50,6 +54,10 @@ def hard_queries(
         # Every token weighs about the same, and for half of the heads exactly.
         query: Tensor = noise * (turn % 2)[..., None] / (4 * spec.softmax_scale * spec.key_dim**0.5)
         query[..., : spec.value_dim if spec.latent else 0] = 0
+        return query
+    if kind is Values.SMALL_WEIGHTS:
+        query = noise / (8 * spec.softmax_scale * spec.key_dim**0.5)
+        query[..., -1] = 8 / (_KEY_UNIT * spec.softmax_scale)
         return query
     return None
 

@@ -80,6 +80,11 @@ class Harness(abc.ABC):
         self._random = random.Random(case.outline.seed)
         self._least_bytes = least_bytes
 
+    @property
+    def last_slot(self) -> int:
+        """Of a paged cache. It lies in a scratch page, and no step stores a real token there."""
+        return (self._ids[-1] + 1) * self.plan.page_size - 1
+
     @functools.cached_property
     def inputs(self) -> dict[str, TokenInput]:
         return {

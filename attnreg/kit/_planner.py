@@ -62,7 +62,7 @@ class PlannedCase:
         plan, outline = self.plan, self.outline
         small = _small_limits(plan.config.query_len)
         sizes: dict[str, Any] = small._asdict() | dict.fromkeys(_CAPTURE_SIZES)
-        sizes |= {name: size for name, size in outline.config.items() if name in Limits._fields}
+        sizes |= _limits_of(outline)
         config = replace(plan.config, **sizes)
         return (
             self.layers,
@@ -169,6 +169,8 @@ class Planner:
         layers, small = accepted
         spec, config = small.groups[0].spec, replace(small.config, page_size=small.page_size)
         limits = self._limits
+        if not (self._own_limits or self._budget.is_interpreted):
+            limits = limits._replace(**_limits_of(outline))
         while True:
             workload = self._workload(outline, spec, config, limits)
             if not workload.rounds:
@@ -231,7 +233,7 @@ class Planner:
         limits = limits._replace(max_tokens=max(limits.max_tokens, config.query_len))
         options: dict[str, Any] = {
             **limits._asdict(),
-            **{name: size for name, size in outline.config.items() if name in Limits._fields},
+            **_limits_of(outline),
             "decode_sizes": [count * config.query_len for count in workload.decode_requests],
             "mixed_sizes": workload.mixed_tokens,
             "ragged_sizes": [workload.decode_requests[0] * config.query_len],
@@ -350,6 +352,10 @@ def _unshared_if_decode(query_len: int, batch: BatchSpec) -> BatchSpec:
     return replace(batch, reads_written_page=False) if is_decode else batch
 
 
+def _limits_of(outline: CaseSpec) -> dict[str, Any]:
+    return {name: size for name, size in outline.config.items() if name in Limits._fields}
+
+
 def _applies(outline: CaseSpec, spec: Spec) -> bool:
     if isinstance(spec, AttentionSpec):
         # A latent cache has one width and one head, whatever the model declares.
@@ -376,7 +382,7 @@ def _hard_values(spec: Spec, config: Config) -> tuple[Values, ...]:
     if config.fp8_kv:
         # The subnormal numbers of e5m2 are too small to show in an output.
         small = (Values.SMALL_VALUES,) * (config.kv_dtype == "float8_e4m3fn")
-        return Values.LARGE_SCORES, Values.OUT_OF_RANGE, *small
+        return Values.LARGE_SCORES, Values.OUT_OF_RANGE, Values.SMALL_WEIGHTS, *small
     if spec.alibi or spec.indexer:  # keys that tie would be told apart by rounding
         return Values.LARGE_SCORES, Values.LARGE_VALUES
     return Values.LARGE_SCORES, Values.EXTREME_SCORES, Values.LARGE_VALUES

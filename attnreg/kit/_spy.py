@@ -9,6 +9,7 @@ from typing import Any, cast
 
 import torch
 
+from attnreg._contract.step import visible_columns
 from attnreg._errors import PluginError
 from attnreg._graphs.drivers.reads import forbid_host_reads
 from attnreg._registry.hooks import hookimpl
@@ -27,12 +28,15 @@ _GUARD = 0xA5
 class SpiedPlugin:
     """A plugin's hooks, but for building each backend inside a `Spy`, on a guarded workspace.
 
+    Args:
+        nan_slot: As for `Spy`.
+
     Attributes:
         spies: One for each group that it serves.
     """
 
-    def __init__(self, plugin: Plugin, *, strided_table: bool) -> None:
-        self.name, self._plugin, self._strided_table = plugin.name, plugin, strided_table
+    def __init__(self, plugin: Plugin, *, nan_slot: int | None) -> None:
+        self.name, self._plugin, self._nan_slot = plugin.name, plugin, nan_slot
         self.spies: list[Spy] = []
         self._guarded: torch.Tensor | None = None
 
@@ -59,9 +63,8 @@ class SpiedPlugin:
             raise error.__cause__ or error from None  # it is about to be wrapped again
         if not isinstance(backend, Backend):
             return backend
-        self.spies.append(
-            Spy(backend, context, self._strided_table and context.spec.kind != "state")
-        )
+        is_paged = context.spec.kind != "state"
+        self.spies.append(Spy(backend, context, self._nan_slot if is_paged else None))
         return self.spies[-1]
 
     def overran_workspace(self) -> bool:
@@ -77,7 +80,8 @@ class Spy(Backend[Any, Any]):
     """Hands a backend outputs full of NaN, and remembers its steps and its graphs' metadata.
 
     Args:
-        strided_table: Whether the page table's rows lie apart, as those of an engine's own may.
+        nan_slot: If given, the page table is as an engine's own may be: its rows lie apart, and
+            outside a request's `page_range` it names the page of this slot, which holds NaN.
 
     Attributes:
         lent: The addresses of the storages that it was given, and so need not declare.
@@ -86,10 +90,10 @@ class Spy(Backend[Any, Any]):
     """
 
     def __init__(
-        self, backend: Backend[Any, Any], context: BackendContext, strided_table: bool
+        self, backend: Backend[Any, Any], context: BackendContext, nan_slot: int | None
     ) -> None:
         super().__init__(context)
-        self._tables: dict[object, torch.Tensor] | None = {} if strided_table else None
+        self._nan_slot, self._tables = nan_slot, dict[object, torch.Tensor]()
         self._backend = backend
         self._graphs: list[tuple[int, object]] = []
         self._last_step: dict[str, tuple[Any, Any]] = {}
@@ -142,16 +146,18 @@ class Spy(Backend[Any, Any]):
         return contextlib.nullcontext() if self.may_read else forbid_host_reads(device)
 
     def _load(self, step: Step) -> Step:
-        if self._tables is not None:
+        if self._nan_slot is not None:
             table, key = step.page_table, _table_key(step)
             if not step.shape.captured or key not in self._tables:
                 self._tables[key] = table.new_zeros(len(table), table.shape[1] + 3)[:, :-3]
-            self._tables[key].copy_(table)
+            columns = torch.arange(table.shape[1], device=table.device)
+            is_seen = visible_columns(columns, step.page_range) == columns
+            self._tables[key].copy_(table.where(is_seen, self._nan_slot // self.context.page_size))
         self._remember(step := self._shown(step))
         return step
 
     def _shown(self, step: Step) -> Step:
-        if self._tables is None:
+        if self._nan_slot is None:
             return step
         return replace(step, page_table=self._tables[_table_key(step)])
 

@@ -217,7 +217,7 @@ def numerics(g: Geometry) -> Workload:
     for values in g.values:
         # Extreme scores rank 64 positions, and a scan's chunks may round what a decode must not.
         own = {Values.EXTREME_SCORES: short, Values.SMALL_UPDATES: short[:1]}
-        own[Values.SMALL_VALUES] = short[:2]
+        own[Values.SMALL_VALUES] = own[Values.SMALL_WEIGHTS] = short[:2]
         chosen = own.get(values, short + long)
         steps += [replace(each, values=values) for each in (*chosen, *eagerly(chosen[0]))]
     return Workload.of(*steps)
@@ -242,7 +242,7 @@ def two_paths(g: Geometry) -> Workload:
 
 
 def _at_any_length(g: Geometry) -> list[Values]:
-    short = (Values.EXTREME_SCORES, Values.SMALL_VALUES, Values.SMALL_UPDATES)
+    short = (Values.EXTREME_SCORES, Values.SMALL_VALUES, Values.SMALL_WEIGHTS, Values.SMALL_UPDATES)
     return [each for each in g.values if each not in short]
 
 
@@ -291,6 +291,12 @@ def large_steps(g: Geometry) -> Workload:
 def every_offset(g: Geometry) -> Workload:
     """Chunks that start at each place in a tile of keys. At 32 heads, their rows pass 16 bits."""
     step = mixed(*((17, g.window + offset) for offset in range(128)))
+    return replace(Workload.of(*eagerly(step), decode=(1,), mixed=(8,)), repeats=False)
+
+
+def many_tokens(g: Geometry) -> Workload:
+    """Short prompts that fill the largest step."""
+    step = mixed(*[(64, 0)] * max(1, g.limits.max_tokens // 64))
     return replace(Workload.of(*eagerly(step), decode=(1,), mixed=(8,)), repeats=False)
 
 

@@ -196,6 +196,27 @@ class FlushesSubnormals(Kernel):
         return rows * (rows.abs() >= torch.finfo(stored.dtype).smallest_normal)
 
 
+class WeightsInFp8(Kernel):
+    factor = 1
+
+    def weighted(self, weights, values):
+        rounded = (weights * self.factor).to(torch.float8_e4m3fn).float()
+        return super().weighted(rounded / self.factor, values)
+
+
+class ScaledWeightsInFp8(WeightsInFp8):
+    factor = 256
+
+
+class LoadsPagesBehindTheWindow(Kernel):
+    """It weighs them by zero."""
+
+    def run(self, starts, lengths, table, query, cache, sinks, out):
+        super().run(starts, lengths, table, query, cache, sinks, out)
+        for request in self.requests(lengths.tolist()):
+            out[starts[request]] += 0 * cache[1][table[request, 0]].sum()
+
+
 class HeadsInWholeTiles(Kernel):
     def scores(self, query, keys):
         width = keys.shape[2] // 32 * 32

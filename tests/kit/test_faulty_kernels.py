@@ -59,6 +59,8 @@ def test_the_kernel_that_the_faults_start_from_is_sound():
             "does not clamp",
         ),
         (kernels.FlushesSubnormals, "numerics", FP8, "eager", "subnormal"),
+        (kernels.WeightsInFp8, "numerics", FP8, "eager", "cast to fp8"),
+        (kernels.LoadsPagesBehindTheWindow, "stacked", {"window": 16}, "eager", "unused page"),
         (kernels.CopiesTheSinksOnce, "decode", {"sinks": True}, "eager", "weights"),
         (kernels.ComparesLastPagesOnly, "decode", {}, "replay", "one of its entries"),
         (kernels.SinkInEveryPart, "long", {"sinks": True}, "eager", "long context"),
@@ -90,6 +92,19 @@ def test_a_fault_is_caught_and_its_cause_named(fault, case, options, check_name,
     (failure,) = check(fault, case, **options).failures
     assert failure.check == check_name
     assert cause in failure.cause
+
+
+def test_weights_that_are_scaled_before_their_cast_to_fp8_pass():
+    assert check(kernels.ScaledWeightsInFp8, "numerics", **FP8).passed
+
+
+def test_a_step_has_more_tokens_than_a_grid_has_rows():
+    registry = registry_with(kernels.builder(kernels.Kernel), ALWAYS, **BOUNDS)
+    (case,) = kit.cases(
+        "subject", registry=registry, device="cpu", thorough=True, only=["many_tokens"]
+    )
+    result = case.run()
+    assert (result.status, "max_tokens 65600" in result.summary) == ("passed", True)
 
 
 def test_a_bounded_cache_is_no_leak():
