@@ -25,7 +25,11 @@ def names(registry, **options):
 def test_cases_follow_the_declared_kinds_and_features():
     registry = subject(kinds=["full", "sliding"], features=["sinks"])
     expected = ["report", "decode", "speculative", "sliding", "sinks", "head_64", "groups"]
-    assert small(names(registry, **DOUBLE)) == [*expected, "resident_table"]
+    assert small(names(registry, **DOUBLE)) == [
+        *expected,
+        "resident_table",
+        "sliding_resident_table",
+    ]
 
 
 def test_a_refused_case_is_left_out():
