@@ -227,11 +227,14 @@ def qwen3_next():
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    # As initialised, a state forgets all but the last token, and transformers' own logits for some
-    # tokens differ by half between bfloat16 and float32. Slow decays take the same time.
+    # As initialised, transformers' own logits differ by 0.4 between bfloat16 and float32: states
+    # forget all but the last token, and rounding changes the choice of experts. Slow decays and
+    # faint experts take the same time, and leave an output that can be checked.
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):
             weight.data -= 6
+        elif name.endswith("experts.down_proj"):
+            weight.data /= 32
     return model
 
 
