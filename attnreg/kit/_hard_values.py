@@ -56,9 +56,9 @@ def hard_queries(
         query[..., : spec.value_dim if spec.latent else 0] = 0
         return query
     if kind is Values.SMALL_WEIGHTS:
-        query = noise / (8 * spec.softmax_scale * spec.key_dim**0.5)
-        query[..., -1] = 8 / (_KEY_UNIT * spec.softmax_scale)
-        return query
+        aimed: Tensor = noise / (8 * spec.softmax_scale * spec.key_dim**0.5)
+        aimed[..., -1] = 8 / (_KEY_UNIT * spec.softmax_scale)
+        return aimed
     return None
 
 
