@@ -96,7 +96,6 @@ def on_npu(mode):
         ("triton", lambda: triton_on("h100"), 1),
         ("transformers", lambda: attnreg.hf.Engine(tiny_model("llama"), mode="NONE").close(), 1),
         ("flashinfer-python", lambda: on_flashinfer(replace(FULL, head_dim=64)), 0),
-        ("flashinfer-python", lambda: on_flashinfer(replace(FULL, head_dim=64), **TREES), 1),
         ("flashinfer-python", lambda: on_flashinfer(MLA), 1),
         ("torch-npu", lambda: on_npu("NONE"), 0),
         ("torch-npu", lambda: on_npu("FULL_DECODE_ONLY"), 1),
@@ -106,3 +105,11 @@ def test_a_start_warns_only_if_it_makes_private_calls(monkeypatch, distribution,
     older = {**TESTED_VERSIONS, distribution: ("0.1", "0.2")}
     monkeypatch.setattr(_versions, "TESTED_VERSIONS", older)
     assert len(warnings_of(start, distribution)) == count
+
+
+def test_flashinfer_warns_with_trees_as_their_mask_is_a_private_attribute(monkeypatch):
+    older = {**TESTED_VERSIONS, "flashinfer-python": ("0.1", "0.2")}
+    monkeypatch.setattr(_versions, "TESTED_VERSIONS", older)
+    spec = replace(FULL, head_dim=64)
+    (text,) = warnings_of(lambda: on_flashinfer(spec, **TREES), "flashinfer-python")
+    assert "with trees" in text
