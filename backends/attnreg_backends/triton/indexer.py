@@ -6,7 +6,7 @@ import triton.language as tl
 
 from attnreg import IndexerCall, Step
 from attnreg_backends.triton.launch import await_inputs, launch
-from attnreg_backends.triton.sparse_sizes import Scoring, score_width
+from attnreg_backends.triton.sparse_sizes import SCORE_RUN, Scoring, score_width
 from attnreg_backends.triton.write import load_rows
 
 _STORED_ROWS = 16
@@ -14,6 +14,9 @@ _STORED_ROWS = 16
 _LEAST_PARTS = 16
 _LEAST_BLOCKS = tl.constexpr(2)
 _SIGN = tl.constexpr(2**31)
+# Scores that each lane of the top-k loads at once.
+_DEPTH = tl.constexpr(4)
+_RUN = tl.constexpr(SCORE_RUN)
 
 
 def select_tokens(
@@ -56,8 +59,8 @@ def select_tokens(
                 tiles,
                 num_stages=3,
             )
-        warps = min(max(tiles.lanes // 256, 1), 16)
-        launch(_choose, rows, scores, places, width, first, known, call.out, tiles, num_warps=warps)
+        arguments = scores, places, width, first, known, call.out, tiles
+        launch(_choose, rows, *arguments, num_warps=tiles.warps)
 
 
 @triton.jit
@@ -161,30 +164,23 @@ def _choose(scores, places, width, first, known, out, S: tl.constexpr, OVERLAP: 
         tl.store(out + lane, tl.where(lane < length, lane, -1), mask=lane < S.top_k)
         return
 
-    best = tl.full((S.lanes,), 0, tl.uint32)
-    for start in tl.range(0, length, S.lanes, num_stages=3):
-        best = tl.maximum(best, _block(scores, start, length, S))
+    best, in_tile = (
+        tl.full((S.lanes,), 0, tl.uint32),
+        tl.arange(0, _DEPTH)[:, None] * S.lanes + lane,
+    )
+    for start in range(0, length, _DEPTH * S.lanes):
+        best = tl.maximum(best, tl.max(_tile(scores, start + in_tile, length), 0))
     top = tl.max(best)
-    floor = _threshold(best, scores, 0, tl.min(best), top, S.top_k // 8, S)
-
-    # The candidates overwrite the row from its start, which has been read by then.
-    count = 0
-    for start in tl.range(0, length, S.lanes, num_stages=3):
-        block = _block(scores, start, length, S)
-        kept = (block >= tl.maximum(floor, 1)).to(tl.int32)
-        at = count + tl.cumsum(kept) - 1
-        count += tl.sum(kept)
-        tl.store(scores + at, block.to(tl.int32, bitcast=True), mask=kept != 0)
-        tl.store(places + at, start + lane, mask=kept != 0)
+    floor = _threshold(best, (scores, places, 0), tl.min(best), top, S.top_k // 8, S)
+    count = _list_candidates(places, scores, length, tl.maximum(floor, 1), S)
     tl.debug_barrier()
 
-    block = _block(scores, 0, count, S)
-    threshold = _threshold(block, scores, count, floor, top, 0, S)
-    ties_wanted = S.top_k - _count_above(threshold, threshold, block, scores, count, S)[0]
+    candidates = (scores, places, count)
+    place, block = _block(candidates, 0, S)
+    threshold = _threshold(block, candidates, floor, top, 0, S)
+    ties_wanted = S.top_k - _count_above(threshold, threshold, block, candidates, S)[0]
     above, ties = 0, 0
     for start in range(0, count, S.lanes):
-        block = _block(scores, start, count, S)
-        place = tl.load(places + start + lane, mask=start + lane < count)
         # One scan counts both kinds.
         kinds = (block > threshold).to(tl.int32) + ((block == threshold).to(tl.int32) << 16)
         running, total = tl.cumsum(kinds), tl.sum(kinds)
@@ -193,10 +189,35 @@ def _choose(scores, places, width, first, known, out, S: tl.constexpr, OVERLAP: 
         is_chosen = (block > threshold) | ((block == threshold) & (tie <= ties_wanted))
         tl.store(out + at, place, mask=is_chosen & (start + lane < count) & (at < S.top_k))
         above, ties = above + (total & 0xFFFF), ties + (total >> 16)
+        place, block = _block(candidates, start + S.lanes, S)
 
 
 @triton.jit
-def _threshold(block, scores, count, low, high, SLACK: tl.constexpr, S: tl.constexpr):
+def _list_candidates(places, scores, length, floor, S: tl.constexpr):
+    """Store in order the positions whose scores reach `floor`, and count them.
+
+    Few do, so a run of keys becomes a word of bits. The scan and the stores then go by words.
+    """
+    run, bit = tl.arange(0, _DEPTH * S.lanes // _RUN), tl.arange(0, _RUN)[None, :]
+    count = 0
+    for start in range(0, length, _DEPTH * S.lanes):
+        first = start + run * _RUN
+        kept = (_tile(scores, first[:, None] + bit, length) >= floor).to(tl.int32)
+        both = tl.sum((kept << bit) + (kept << _RUN), 1)
+        kept_in_run = both >> _RUN
+        word = both - (kept_in_run << _RUN)
+        at = count + tl.cumsum(kept_in_run) - kept_in_run
+        count += tl.sum(kept_in_run)
+        for turn in range(tl.max(kept_in_run)):
+            lowest = word & -word
+            exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+            tl.store(places + at + turn, first + exponent, mask=word != 0)
+            word -= lowest
+    return count
+
+
+@triton.jit
+def _threshold(block, candidates, low, high, SLACK: tl.constexpr, S: tl.constexpr):
     """A value that `top_k` scores reach. It is the largest, unless at most `SLACK` more do.
 
     They reach `low`, and none is above `high`. Each round keeps a third of that range.
@@ -205,7 +226,7 @@ def _threshold(block, scores, count, low, high, SLACK: tl.constexpr, S: tl.const
     while (low < high) & (reached > S.top_k + SLACK):
         third = (high - low) // 3
         lower, upper = low + third, high - third - 1
-        above_lower, above_upper = _count_above(lower, upper, block, scores, count, S)
+        above_lower, above_upper = _count_above(lower, upper, block, candidates, S)
         if above_upper >= S.top_k:
             low, reached = upper + 1, above_upper
         elif above_lower >= S.top_k:
@@ -216,18 +237,32 @@ def _threshold(block, scores, count, low, high, SLACK: tl.constexpr, S: tl.const
 
 
 @triton.jit
-def _count_above(lower, upper, block, scores, count, S: tl.constexpr):
-    """How many of `count` scores are above each value. The first `block` is in registers."""
-    # One sum counts both.
-    found = (block > lower).to(tl.int64) + ((block > upper).to(tl.int64) << 32)
-    for start in range(S.lanes, count, S.lanes):
-        later = _block(scores, start, count, S)
-        found += (later > lower).to(tl.int64) + ((later > upper).to(tl.int64) << 32)
-    total = tl.sum(found)
-    return total.to(tl.int32), (total >> 32).to(tl.int32)
+def _count_above(lower, upper, block, candidates, S: tl.constexpr):
+    """How many candidates' scores are above each value. The first `block` is in registers."""
+    above_lower, above_upper = _count_in(block, lower, upper)
+    for start in range(S.lanes, candidates[2], S.lanes):
+        later = _count_in(_block(candidates, start, S)[1], lower, upper)
+        above_lower, above_upper = above_lower + later[0], above_upper + later[1]
+    return above_lower, above_upper
 
 
 @triton.jit
-def _block(scores, start, end, S: tl.constexpr):
+def _count_in(block, lower, upper):
+    both = tl.sum((block > lower).to(tl.int32) + ((block > upper).to(tl.int32) << 16))
+    return both & 0xFFFF, both >> 16
+
+
+@triton.jit
+def _block(candidates, start, S: tl.constexpr):
+    """The positions and scores of the candidates from `start` on."""
+    scores, places, count = candidates
     at = start + tl.arange(0, S.lanes)
-    return tl.load(scores + at, mask=at < end, other=0).to(tl.uint32, bitcast=True)
+    place = tl.load(places + at, mask=at < count, other=0)
+    return place, tl.load(scores + place, mask=at < count, other=0).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _tile(scores, at, length):
+    """A row has room for whole runs, and a mask that keeps them whole lets the loads be wide."""
+    tile = tl.load(scores + at, mask=at < tl.cdiv(length, _RUN) * _RUN, other=0)
+    return tl.where(at < length, tile, 0).to(tl.uint32, bitcast=True)

@@ -10,6 +10,8 @@ MOST_PARTS = 16
 """The most programs that share one token's chosen keys."""
 SCORE_BYTES = 256 * 2**20
 """Room for scores. A step with more than fit is scored in rounds."""
+SCORE_RUN = 16
+"""A row of scores is read in runs of so many."""
 
 _MOST = {"num_heads": 128, "head_dim": 256, "top_k": 4096}
 
@@ -21,6 +23,7 @@ class Scoring:
     Attributes:
         keys: Keys a step of the inner loop.
         lanes: Scores that the top-k takes at once: at least twice `top_k`.
+        warps: The top-k's. With so many, no two of its programs crowd onto one multiprocessor.
     """
 
     heads: int
@@ -30,6 +33,7 @@ class Scoring:
     top_k: int
     keys: int
     lanes: int
+    warps: int
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,9 @@ def scoring(config: Config, spec: AttentionSpec) -> Scoring:
     heads, dim = _side(indexer.num_heads), _side(indexer.head_dim)
     keys = _most_keys(config, heads, dim, 128)
     lanes = max(2 * ceil_power_of_2(indexer.top_k), 32)
-    return Scoring(indexer.num_heads, heads, indexer.head_dim, dim, indexer.top_k, keys, lanes)
+    warps = min(max(lanes // 128, 1), 16 if config.device.platform == "rocm" else 32)
+    sides = indexer.num_heads, heads, indexer.head_dim, dim
+    return Scoring(*sides, indexer.top_k, keys, lanes, warps)
 
 
 def gathering(config: Config, spec: AttentionSpec) -> Gathering:
@@ -94,7 +100,7 @@ def programs_wanted(config: Config) -> int:
 
 
 def score_width(max_seq_len: int) -> int:
-    return -(-max_seq_len // 16) * 16
+    return -(-max_seq_len // SCORE_RUN) * SCORE_RUN
 
 
 def sparse_workspace_bytes(config: Config, spec: AttentionSpec) -> int:
