@@ -115,7 +115,7 @@ class TritonStateBackend(Backend[None, RecurrenceCall]):
 
     def _delta_chunks(self, step: Step, shared: tuple[Any, ...], rule: tuple[Any, ...]) -> None:
         layer, handed_over = self._layer, (self._prepared, self._chunk_decays)
-        tile = self._tiles["channel_delta_prepare" if layer.channel_decay else "delta_prepare"]
+        tile = self._tiles["delta_prepare"]
         arguments: tuple[Any, ...] = shared[0], self._schedule, *handed_over, *rule, tile.block
         programs, levels = self._usual_chunks(step) * layer.heads, layer.chunk.bit_length() - 1
         launch(delta_prepare, programs, *arguments, levels, **tile.options)

@@ -39,7 +39,6 @@ TILES = {
     "mamba2_scan": Tile(64, 4, 2),
     "delta_update": Tile(32, 4),
     "delta_prepare": Tile(128, 4),
-    "channel_delta_prepare": Tile(128, 8),
     "delta_scan": Tile(32, 4, 3),
 }
 CONV_ROWS = 16
@@ -131,7 +130,7 @@ def tile_of(kernel: str, config: Config, layer: Layer) -> Tile:
         warps = max(1, max(block, LEAST_DOT) * layer.key_block // elements)
     elif kernel in ("mamba2_scan", "delta_update", "delta_scan"):
         block = min(block * 128 // max(layer.key_block, 128), ceil_power_of_2(layer.value_dim))
-    elif kernel.endswith("prepare"):
+    elif kernel == "delta_prepare":
         block = min(block, ceil_power_of_2(layer.value_dim))
     loaded = layer.prepared_width if kernel == "delta_scan" else 2 * layer.key_block
     stage = layer.chunk * (loaded + block) * _item_bytes(config)
