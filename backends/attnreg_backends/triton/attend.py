@@ -10,6 +10,8 @@ from attnreg_backends.triton.write import cache_rows, head_scale, load_rows, sto
 
 SHARED_TOKENS = tl.constexpr(8)
 _NO_TREE = tl.constexpr(2**30)
+_LINE_BITS = tl.constexpr(1024)
+_PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 
 
 @triton.jit(
@@ -81,6 +83,8 @@ def _run_own(
     rows = softmax.locate_rows(first_token, query_len, seq_len, row, kv_head, L)
     first, last = context + first_row // L.group, context + (first_row + T.rows - 1) // L.group
     first_pages = _pages_of(_table_row(operands, item), low, high, L, T)
+    if OVERLAP and T.prefetches:
+        _prefetch(cache, _table_row(operands, item), low, high, kv_head, L, T)
     await_inputs(OVERLAP)
     query = _load_query(operands, rows, L)
     if NEW:
@@ -90,6 +94,25 @@ def _run_own(
     unmasked = softmax.seen_by_all(first, last, high, L)
     state = _attend_rows(operands, item, first_pages, query, rows, unmasked, L, T)
     _finish(state, place, cache, outputs, kv_head, L, T)
+
+
+@triton.jit
+def _prefetch(cache, pages, low, high, kv_head, L: tl.constexpr, T: tl.constexpr):
+    """Bring the first block into the L2, which stays right whatever is written meanwhile."""
+    at = tl.minimum(low + tl.arange(0, T.keys), high - 1).to(tl.uint32)
+    page, offset = tl.load(pages + at // L.page_size, mask=high > 0, other=0), at % L.page_size
+    keys = cache_rows(cache[0], page, offset, kv_head, tl.constexpr(L.key_strides))
+    values = cache_rows(cache[1], page, offset, kv_head, tl.constexpr(L.value_strides))
+    _prefetch_rows(keys, L.dim + L.rest)
+    _prefetch_rows(values, L.value_dim)
+
+
+@triton.jit
+def _prefetch_rows(rows, WIDTH: tl.constexpr):
+    line: tl.constexpr = _LINE_BITS // rows.dtype.element_ty.primitive_bitwidth
+    for column in tl.static_range(0, WIDTH, line):
+        address = (rows + column).to(tl.int64)
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l", [address], tl.int32, False, 1)
 
 
 @triton.jit

@@ -39,6 +39,8 @@ class Tiling:
         shortest: It takes the requests with query lengths from this to `longest`.
         request_tiles: Set for decodes: the tiles of one request. `target` counts them as one.
         start_cost: For decodes, the keys that a program could read while it starts an item.
+        prefetches: A program asks for its first keys before it waits for the last kernel. That pays
+            only where a second program fits on a multiprocessor, and so can start early.
         tree: If it takes trees of drafts, the most tokens in one.
         prefix: The tiles for a prefix that requests share, if those are looked for.
         fallback: Set for Hopper's persistent kernel: the tiles for rows that it cannot copy.
@@ -57,6 +59,7 @@ class Tiling:
     longest: int = _ANY_LENGTH
     request_tiles: int = 0
     start_cost: int = 0
+    prefetches: bool = False
     tree: int = 0
     prefix: "Tiling | None" = None
     fallback: "Tiling | None" = None
@@ -136,6 +139,7 @@ def _for_decodes(tiling: Tiling, prefix: Tiling, config: Config, spec: Attention
         tree=config.query_len * config.tree_drafts,
         request_tiles=tiles,
         start_cost=tiling.least_span // 2,
+        prefetches=tiling.target * spec.cache_heads > config.device.sm_count and not spec.latent,
     )
     # A window moves with each request. A latent's taller tiles would make the whole kernel spill.
     if spec.window or spec.latent:
