@@ -50,14 +50,16 @@ def check(
     with quietly():
         registry = Registry.discover()
         name = registry[backend].name
+        if saved := _saved(name, merge) if merge else None:
+            options.setdefault("device", saved.device)  # the cases depend on it
         arguments = _subject(model, options, registry)
         arguments |= {"registry": registry, "thorough": thorough, "only": case or ()}
         cases = kit.cases(name, **arguments) if list_cases or variants or merge else []
     if list_cases or variants:
         _show_cases(cases, variants, as_json)
         return
-    if merge:
-        report = _merged(name, merge, [each.name for each in cases])
+    if saved:
+        report = _completed(saved, [each.name for each in cases])
     else:
         with quietly():
             report = kit.check(name, fail_fast=fail_fast, on_result=_progress, **arguments)
@@ -92,12 +94,15 @@ def _show_cases(cases: list[kit.Case], by_variant: bool, as_json: bool) -> None:
         show("\n".join(case.name for case in cases))
 
 
-def _merged(backend: str, places: list[Path], names: list[str]) -> kit.Report:
-    """The backend's saved results in the level's order. A case that has none did not run."""
+def _saved(backend: str, places: list[Path]) -> kit.Report:
     parts = [part for part in read_reports(places).values() if part.backend == backend]
     if not parts:
         raise ConfigError(f"no report of {backend} is in {', '.join(map(str, places))}")
-    report = kit.Report.merge(parts)
+    return kit.Report.merge(parts)
+
+
+def _completed(report: kit.Report, names: list[str]) -> kit.Report:
+    """The results in the level's order. A case that has none did not run."""
     missing = {name: kit.Result(case=name, not_run="no report of it was saved") for name in names}
     results = missing | {result.case: result for result in report.results}
     return replace(report, results=tuple(results.values()))

@@ -90,6 +90,15 @@ def test_cases_that_ran_apart_make_one_report(capsys, tmp_path):
     assert report.results[1].not_run == "no report of it was saved"
 
 
+def test_reports_merge_away_from_their_device(capsys, tmp_path):
+    (case,) = kit.cases("triton", device="h100", only=["report"])
+    case.test(save_to=tmp_path)
+    _, out, _ = run_command(capsys, "check", "triton", "--merge", tmp_path, "--json")
+    names = [each.case for each in kit.Report.from_json(out).results]
+    assert names == [each.name for each in kit.cases("triton", device="h100")]
+    assert names != [each.name for each in kit.cases("triton", device="cpu")]
+
+
 def test_a_merge_keeps_failures_and_refuses_strangers():
     passed = kit.check("reference", device="cpu", only=["head_64"])
     failure = kit.Failure("eager", "it is off", "a slip")
