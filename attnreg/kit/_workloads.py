@@ -17,6 +17,15 @@ T = TypeVar("T")
 
 GROWTH_CYCLES = 12
 
+# Numbers that suit only so many of the short steps of `numerics`. Extreme scores rank 64 positions,
+# and a scan's chunks may round what a decode must not.
+_SHORT_STEPS = {
+    Values.EXTREME_SCORES: 3,
+    Values.SMALL_VALUES: 2,
+    Values.SMALL_WEIGHTS: 2,
+    Values.SMALL_UPDATES: 1,
+}
+
 
 @dataclass(frozen=True)
 class Geometry:
@@ -215,10 +224,7 @@ def numerics(g: Geometry) -> Workload:
         long = [mixed((200, 7), (1, 300))]
     steps = []
     for values in g.values:
-        # Extreme scores rank 64 positions, and a scan's chunks may round what a decode must not.
-        own = {Values.EXTREME_SCORES: short, Values.SMALL_UPDATES: short[:1]}
-        own[Values.SMALL_VALUES] = own[Values.SMALL_WEIGHTS] = short[:2]
-        chosen = own.get(values, short + long)
+        chosen = (short + long)[: _SHORT_STEPS.get(values)]
         steps += [replace(each, values=values) for each in (*chosen, *eagerly(chosen[0]))]
     return Workload.of(*steps)
 
@@ -242,8 +248,7 @@ def two_paths(g: Geometry) -> Workload:
 
 
 def _at_any_length(g: Geometry) -> list[Values]:
-    short = (Values.EXTREME_SCORES, Values.SMALL_VALUES, Values.SMALL_WEIGHTS, Values.SMALL_UPDATES)
-    return [each for each in g.values if each not in short]
+    return [each for each in g.values if each not in _SHORT_STEPS]
 
 
 def skewed(g: Geometry) -> Workload:
