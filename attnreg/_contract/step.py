@@ -104,6 +104,7 @@ class Step:
         shares_pages: `[requests]`: in a decode, uniform or ragged, nonzero where a request reads a
             page that another writes. Only a kernel that writes and attends in one pass has to care.
         min_query_len: No real request has fewer new tokens.
+        has_context: If false, no request has tokens in the cache yet. Under a graph it is true.
         ragged_decode: Each real request has a context and at most `Config.query_len` tokens; under
             a graph, in all replays. It is a mixed step in shape and padding, so a backend may
             ignore this, or use it to choose its decode kernels.
@@ -125,6 +126,7 @@ class Step:
     page_range: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
     shares_pages: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
     min_query_len: int = field(default=1, kw_only=True)
+    has_context: bool = field(default=True, kw_only=True)
     ragged_decode: bool = field(default=False, kw_only=True)
     tree_mask: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)
     lookahead: torch.Tensor = field(default_factory=_no_tensor, kw_only=True)

@@ -137,6 +137,7 @@ class CheckedBatch:
             with rejected drafts.
         decode: Every request has a context and brings the config's decode length.
         ragged_decode: It would be a decode, but that some request brings fewer drafts.
+        has_context: Some request may have tokens in the cache already.
         shares_pages: A host table shows that one request reads a page that another writes.
         tables: By group.
         is_resident: Whether each of those is the engine's own tensor, read where it lies.
@@ -154,6 +155,7 @@ class CheckedBatch:
     max_seq_len: int
     decode: bool
     ragged_decode: bool = False
+    has_context: bool = True
     shares_pages: bool = False
     tables: Sequence[Table] = ()
     is_resident: bool = True

@@ -164,6 +164,7 @@ class MetadataBuilder:
             host,
             tensors,
             min_query_len=batch.min_query_len,
+            has_context=batch.has_context or shape.captured,
             ragged_decode=padded.ragged,
             **more,
         )

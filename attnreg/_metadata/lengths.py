@@ -48,9 +48,8 @@ class LengthChecker:
         may_decode = least > 0 and longest <= self._query_len
         decode = may_decode and shortest == self._query_len
         ragged = may_decode and not decode
-        return CheckedBatch(
-            requests, tokens, starts, seq_lens, shortest, longest, max_seq_len, decode, ragged
-        )
+        sizes = shortest, longest, max_seq_len
+        return CheckedBatch(requests, tokens, starts, seq_lens, *sizes, decode, ragged, most > 0)
 
     def _queries(self, given: IntArray) -> _Queries:
         if len(given) > self._max_seqs:

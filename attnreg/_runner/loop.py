@@ -159,7 +159,9 @@ def run_one_by_one(
     assert drafts
     inputs = {name: outputs.protected(value) for name, value in inputs.items()}
     for index in range(loop.passes):
-        batch = replace(step._batch, drafts=replace(drafts, advance=index) if index else drafts)
+        batch = step._batch
+        if index:
+            batch = replace(batch, drafts=replace(drafts, advance=index), has_context=True)
         result = run(replace(step, _batch=batch), inputs)
         results.append(tree_map_only(torch.Tensor, torch.clone, result))
         inputs = {**inputs, **{name: results[-1][name] for name in loop.feeds}}

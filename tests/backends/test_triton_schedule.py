@@ -1,5 +1,6 @@
 """The work lists, built in the interpreter with a real GPU's tilings."""
 
+import itertools
 from collections import defaultdict
 
 import numpy as np
@@ -12,10 +13,12 @@ from attnreg import Config, Step, StepShape, StepTensors
 from tests.backends.triton_cases import heads
 
 pytest.importorskip("triton", minversion="3.7")
-import itertools
+import triton
+import triton.language as tl
 
 from attnreg_backends.triton.balance import DecodeList
-from attnreg_backends.triton.schedule import WorkList
+from attnreg_backends.triton.launch import launch
+from attnreg_backends.triton.schedule import WorkList, in_sections
 from attnreg_backends.triton.tiling import tilings
 
 REQUESTS = st.lists(st.tuples(st.integers(1, 40), st.integers(0, 20_000)), min_size=1, max_size=4)
@@ -54,6 +57,32 @@ def test_items_cover_each_tiles_keys_once_and_stay_within_the_buffers(requests, 
             high = context + min(new, (row + tiling.rows - 1) // 7 + 1)
             expected[first, row] = high - low, low, high - 1
     assert {tile: (len(keys), keys[0], keys[-1]) for tile, keys in ranges.items()} == expected
+
+
+@pytest.mark.parametrize(
+    ("requests", "sections"),
+    [([(1500, 0)], 0), ([(4096, 0)], 2), ([(4096, 0), (1, 60_000)], 0), ([(2048, 30_000)], 1)],
+)
+def test_heads_go_in_sections_only_if_each_outlasts_the_longest_item(requests, sections):
+    spec, config = heads(32, 8, 128), Config(device="h100", max_seqs=4, max_tokens=8192)
+    work, _, _ = built(WorkList, *tilings(config, spec).mixed, spec, config, requests)
+    assert work.table[0, 4] == sections
+
+
+@triton.jit
+def _order(out, count, sections, HEADS: tl.constexpr, OVERLAP: tl.constexpr):
+    tl.store(out + tl.program_id(0), in_sections(tl.program_id(0), count, sections, HEADS))
+
+
+@pytest.mark.parametrize(
+    ("sections", "split"),
+    [(0, [[0, 1, 2, 3, 4]]), (3, [[0], [1, 2], [3, 4]]), (9, [[0], [1], [2], [3], [4]])],
+)
+def test_each_section_runs_all_items_in_turn(sections, split):
+    order = torch.zeros(16, dtype=torch.int32)
+    launch(_order, 16, order, 15, sections, 5)
+    expected = [5 * item + head for section in split for item in range(3) for head in section]
+    assert order.tolist() == [*expected, 15]
 
 
 def decode_list(contexts, window=None, table=None):

@@ -19,7 +19,7 @@ from tests.support.toy import Engine, plan_for
 
 OPTIONS = {"device": "cuda", "dtype": "bfloat16", "mode": "NONE"}
 PAGED = {**OPTIONS, "backend": "triton", "max_seq_len": 2048, "max_tokens": 4096, "page_size": 16}
-WORK = ({"a": 1700, "b": 1}, {"b": 1, "a": 40, "c": 2}, {"a": 1, "b": 1, "c": 1}, {})
+WORK = ({"a": 1700, "b": 1}, {"b": 1, "a": 40, "c": 800}, {"a": 1, "b": 1, "c": 1}, {})
 LLAMA = heads(32, 8, 128)
 MLA = heads(16, 16, 192, latent=Latent(512, 64))
 SPARSE = replace(MLA, indexer=Indexer(num_heads=64, head_dim=128, top_k=256))

@@ -17,14 +17,25 @@ CASES = {
 
 @pytest.mark.parametrize(("spec", "dtype"), CASES.values(), ids=CASES)
 def test_long_and_short_requests_replay_rightly(spec, dtype):
-    limits = {"max_seq_len": 4096, "max_tokens": 1024, "page_size": 16, "mixed_sizes": [640]}
+    limits = {"max_seq_len": 4096, "max_tokens": 1024, "page_size": 16, "mixed_sizes": [64, 896]}
     engine = Engine(
         [spec], device=Device.detect(), backend="triton", mode="FULL", dtype=dtype, **limits
     )
     assert engine.step({"long": 1000, "short": 1}).mode == "NONE"
-    assert engine.step({"short": 1, "long": 600, "new": 2}).mode == "FULL"
+    assert engine.step({"short": 1, "long": 600, "new": 2, "whole": 256}).mode == "FULL"
     assert engine.step({"long": 40, "new": 17}, table="tensor").mode == "FULL"
-    assert engine.step({"long": 1, "short": 1, "new": 1}).key.decode
+    assert engine.step(dict.fromkeys(engine.history, 1)).key.decode
+
+
+@pytest.mark.parametrize("name", ["llama", "ratio-7-size-96", "window-sinks", "size-256"])
+def test_prompts_with_no_context_are_stored_whole(name):
+    spec, dtype = CASES[name]
+    limits = {"max_seq_len": 8192, "max_tokens": 8192, "page_size": 16, "mode": "NONE"}
+    engine = Engine([spec], device=Device.detect(), backend="triton", dtype=dtype, **limits)
+    # The first has its heads run in sections, and the last is split between programs.
+    for prompts in ({0: 4500}, {1: 127, 2: 128, 3: 1, 4: 257}, {5: 1300}):
+        engine.step(prompts)
+    engine.step(dict.fromkeys(engine.history, 1))
 
 
 @pytest.mark.parametrize(("drafts", "page_size"), [(0, 16), (3, 1)])
@@ -49,6 +60,7 @@ def test_every_tiling_is_built_at_start_up_and_is_right(monkeypatch):
     engine.step({0: 3500, **dict.fromkeys(range(1, 64), 3)})
     engine.step(dict.fromkeys(range(1, 12), 300))
     engine.step({0: 40})
+    engine.step({1: 1000, 2: 1})
     for requests in (1, 20, 64):
         engine.step(dict.fromkeys(range(requests), 1))
     assert not compiled

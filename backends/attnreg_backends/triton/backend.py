@@ -8,8 +8,9 @@ from attnreg_backends.triton.balance import DecodeList
 from attnreg_backends.triton.run import Attention, Operands
 from attnreg_backends.triton.schedule import WorkList
 from attnreg_backends.triton.tiling import Tiling, tilings
-from attnreg_backends.triton.write import write_kv
+from attnreg_backends.triton.write import Packed, write_kv
 
+_LONG_PROMPT = 768
 _PLAIN = AttentionExtras()
 
 
@@ -73,22 +74,41 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
         call: AttentionCall,
         extras: AttentionExtras,
     ) -> None:
-        # A decode writes as it attends. In other steps one request may read what another writes.
-        new = (call.key, call.value) if extras.writes and _is_decode(step) else None
-        if extras.writes and not new:
-            self.write(metadata, step, call)
         operands = Operands(
-            call.query, call.cache, call.out, call.sinks, extras.lse, new=new, slopes=extras.slopes
+            call.query, call.cache, call.out, call.sinks, extras.lse, slopes=extras.slopes
         )
-        follows_write = extras.writes and not new and step.shape.tokens > 0
+        is_warm_up, follows_write = _is_warm_up(step), False
+        if extras.writes and _is_decode(step):  # a decode writes as it attends
+            operands = operands._replace(new=(call.key, call.value))
+        elif extras.writes and step.shape.tokens:
+            packed = _packed(metadata, step, call, operands)
+            if follows_write := not (packed and packed.stores):
+                self.write(metadata, step, call)
+            if packed and is_warm_up:
+                metadata[0].run(step, operands, always_merge=False)  # it is another kernel
+            operands = operands._replace(packed=packed)
         for each in metadata:
-            each.run(step, operands, always_merge=_is_warm_up(step), follows_write=follows_write)
+            each.run(step, operands, always_merge=is_warm_up, follows_write=follows_write)
             follows_write = False
 
     def _attention(self, tiling: Tiling) -> Attention:
         config, device = self.context.config, self.context.driver.device
         work = (DecodeList if tiling.request_tiles else WorkList)(tiling, self.spec, config, device)
         return Attention(work, self.spec, self.context.workspace, config.device.sm_count)
+
+
+def _packed(
+    metadata: Sequence[Attention], step: Step, call: AttentionCall, operands: Operands
+) -> Packed | None:
+    """The new keys and values, where reading them in place saves more than it costs the host.
+
+    With no context, the kernel also stores them. A context may hold what another request writes.
+    """
+    stores = not step.has_context and len(metadata) == 1
+    if not (stores or step.shape.max_query_len >= _LONG_PROMPT or _is_warm_up(step)):
+        return None
+    packed = Packed(call.key, call.value, slots=step.slot_mapping, stores=stores)
+    return packed if metadata[0].takes_packed(operands, packed) else None
 
 
 def _is_decode(step: Step) -> bool:

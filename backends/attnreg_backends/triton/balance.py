@@ -41,7 +41,7 @@ class DecodeList(WorkList):
     def programs(self, shape: StepShape) -> int:
         return self.tiling.target * self.tiling.request_tiles
 
-    def build(self, step: Step, page_size: int) -> None:
+    def _list_items(self, step: Step, page_size: int) -> None:
         tiling, device, requests = self.tiling, step.device, step.shape.requests
         prefix, may_share = tiling.prefix, False
         if prefix and 2 <= requests <= self._sharers:
@@ -61,7 +61,6 @@ class DecodeList(WorkList):
             self._rule,
             tiling,
         )
-        self.is_new = True
 
     def find_groups(self, step: Step, page_size: int) -> None:
         if (prefix := self.tiling.prefix) and step.shape.requests <= self._sharers:

@@ -28,6 +28,7 @@ from attnreg_backends.triton.run import Attention, Operands
 from attnreg_backends.triton.schedule import WorkList
 from attnreg_backends.triton.sparse import attend_sparse
 from attnreg_backends.triton.tiling import key_pieces
+from attnreg_backends.triton.write import Packed
 
 
 class ExpandingBackend(Expanding[Sequence[Attention]], TritonBackend):
@@ -67,6 +68,9 @@ class ExpandingBackend(Expanding[Sequence[Attention]], TritonBackend):
         ) -> None:
             keys, values, rests = heads
             operands = Operands(query, KVCache(keys, values), out, lse=lse, rests=rests)
+            packed = Packed(keys[:, 0], values[:, 0], None if rests is None else rests[:, 0])
+            if attention.takes_packed(operands, packed):
+                operands = operands._replace(packed=packed)
             attention.run(step, operands, always_merge=is_warm_up)
 
         return attend

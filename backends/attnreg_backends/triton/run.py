@@ -12,7 +12,7 @@ from attnreg_backends.triton.layer import Layer, layer_of
 from attnreg_backends.triton.merge import merge_parts
 from attnreg_backends.triton.schedule import WorkList
 from attnreg_backends.triton.tiling import ceil_power_of_2
-from attnreg_backends.triton.write import cache_argument, new_argument
+from attnreg_backends.triton.write import Packed, cache_argument, new_argument
 
 _ALIGNMENT = 16
 
@@ -27,6 +27,7 @@ class Operands(NamedTuple):
         rests: The last columns of the keys, where `cache.keys` holds only the first.
         new: In a decode, the keys and values that the kernel is to store before it attends.
         slopes: `[heads]` in float32, for ALiBi.
+        packed: Rows that Hopper's kernel can read in place of the cache's, if `takes_packed`.
     """
 
     query: torch.Tensor
@@ -37,6 +38,7 @@ class Operands(NamedTuple):
     rests: torch.Tensor | None = None
     new: tuple[torch.Tensor, torch.Tensor] | None = None
     slopes: torch.Tensor | None = None
+    packed: Packed | None = None
 
 
 class _Outputs(NamedTuple):
@@ -66,12 +68,25 @@ class Attention:
         if work.tiling.fallback:  # that kernel is written in Gluon, which is experimental
             warn_if_untested("triton", triton.__version__, "the triton backend on Hopper")
 
+    def takes_packed(self, operands: Operands, packed: Packed) -> bool:
+        """Whether Hopper's kernel will run, and can take these rows for what the cache holds."""
+        keys, values, rests = packed[:3]
+        if not self.work.tiling.fallback or keys.dtype != operands.cache.keys.dtype:
+            return False
+        if not (keys.stride(1) and values.stride(1)):  # only `rests` may be the same for all heads
+            return False
+        is_aligned = (
+            _is_aligned(keys) and _is_aligned(values) and (rests is None or _is_aligned(rests))
+        )
+        layer = layer_of(self._spec, operands.cache, operands.rests)
+        return is_aligned and _can_copy(operands, layer)
+
     def run(
         self, step: Step, operands: Operands, *, always_merge: bool, follows_write: bool = False
     ) -> None:
         """`follows_write` says that the kernel that was launched last is `write_kv`'s."""
         work, tiling, shape = self.work, self.work.tiling, step.shape
-        query, cache, out, sinks, lse, rests, new, slopes = operands
+        query, cache, out, sinks, lse, rests, new, slopes, packed = operands
         layer = layer_of(self._spec, cache, rests)
         trees = (step.tree_mask, step.device.positions) if tiling.tree else (None, None)
         outputs = _Outputs(out, lse, sinks, *self._scratch, slopes, work.lookahead(step), *trees)
@@ -82,7 +97,10 @@ class Attention:
         )
         programs = work.programs(shape) * layer.kv_heads
         if tiling.fallback and _can_copy(operands, layer):
-            self._run_persistent(programs, (*arguments, int(follows_write)), layer)
+            from attnreg_backends.triton.hopper.kernel import run_hopper
+
+            programs = min(programs, self._sm_count)
+            run_hopper(programs, (*arguments, int(follows_write)), packed, layer, tiling)
         else:
             tiles = tiling.fallback or tiling
             writes = new and (
@@ -101,13 +119,6 @@ class Attention:
             tiles_split = min(work.max_tiles(shape), work.split_tiles)
             merge_parts(work, tiles_split, outputs, rows, layer, self._sm_count)
 
-    def _run_persistent(self, items: int, arguments: tuple[Any, ...], layer: Layer) -> None:
-        from attnreg_backends.triton.hopper import REGISTERS, attend_hopper
-
-        programs = min(items, self._sm_count)
-        tiling = self.work.tiling
-        launch(attend_hopper, programs, *arguments, layer, tiling, num_warps=4, maxnreg=REGISTERS)
-
 
 def _can_copy(operands: Operands, layer: Layer) -> bool:
     """Whether the rows are on a GPU, and Triton can tell that each is aligned for its copies."""
@@ -117,3 +128,8 @@ def _can_copy(operands: Operands, layer: Layer) -> bool:
     addresses = query.data_ptr() | cache.keys.data_ptr() | cache.values.data_ptr()
     addresses |= 0 if rests is None else rests.data_ptr()
     return layer.is_aligned and not (addresses | query.stride(0) | query.stride(1)) % _ALIGNMENT
+
+
+def _is_aligned(rows: torch.Tensor) -> bool:
+    token_stride, head_stride, _ = rows.stride()
+    return token_stride > 0 and not (rows.data_ptr() | token_stride | head_stride) % _ALIGNMENT

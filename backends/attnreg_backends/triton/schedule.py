@@ -11,8 +11,8 @@ from attnreg_backends.triton.launch import await_inputs, launch
 from attnreg_backends.triton.tiling import ITEM_FIELDS, Tiling, work_list_rows
 
 # A work list is a table of rows of this many int32s. Row 0 holds the number of items, the number
-# of split tiles, a persistent kernel's counter, and the most parts that a tile has. The split tiles
-# follow, and then the items.
+# of split tiles, a persistent kernel's counter, the most parts that a tile has, and in how many
+# sections that kernel may take the heads. The split tiles follow, and then the items.
 #
 #   A split tile:     first token, query length, length, first row, first slot, parts
 #   An item:          first token, query length, length, table row, first row, keys from, to, slot
@@ -83,10 +83,13 @@ class WorkList:
         return max(1, self.max_tiles(shape) + self.may_split(shape) * self.tiling.target)
 
     def build(self, step: Step, page_size: int) -> None:
+        self._list_items(step, page_size)
+        self.is_new = True
+
+    def _list_items(self, step: Step, page_size: int) -> None:
         requests, lengths = step.shape.requests, (step.device.query_starts, step.device.seq_lens)
         arguments = (lengths, self.lookahead(step), requests, self._rule, self.tiling)
         launch(_schedule, requests, self.table, self.items, *arguments)
-        self.is_new = True
 
     def lookahead(self, step: Step) -> torch.Tensor | None:
         return step.lookahead if self._has_spans and not self.tiling.request_tiles else None
@@ -108,30 +111,33 @@ def _schedule(
     request = tl.program_id(0)
     work = tl.zeros((_BLOCK,), tl.int64)
     for start in range(0, requests, _BLOCK):
-        tiles, span = _measure(lengths, start + tl.arange(0, _BLOCK), requests, R, T)
+        tiles, span, _reach = _measure(lengths, start + tl.arange(0, _BLOCK), requests, R, T)
         work += tiles.to(tl.int64) * span
     total = tl.maximum(tl.sum(work), 1)
-    own_tiles, own_span = _measure(lengths, request, requests, R, T)
+    own_tiles, own_span, _own_reach = _measure(lengths, request, requests, R, T)
     own_parts = _parts(own_span, total, T)
 
     # Counts over all requests, and over those that go before this one: the longer ones, so that
     # the device finishes on short items.
-    all_parts, all_split, all_whole, most_parts = 0, 0, 0, 0
+    all_parts, all_split, all_whole, most_parts, longest = 0, 0, 0, 0, 1
     parts_before, split_before, whole_before = 0, 0, 0
     for start in range(0, requests, _BLOCK):
         other = start + tl.arange(0, _BLOCK)
-        tiles, span = _measure(lengths, other, requests, R, T)
+        tiles, span, reach = _measure(lengths, other, requests, R, T)
         parts = _parts(span, total, T)
         split = tl.where(parts > 1, tiles, 0)
         before = tl.where(span == own_span, other < request, span > own_span).to(tl.int32)
         all_parts += tl.sum(split * parts)
         all_split += tl.sum(split)
         most_parts = tl.maximum(most_parts, tl.max(tl.where(split > 0, parts, 0)))
+        longest = tl.maximum(longest, tl.max(tl.where(tiles > 0, reach // parts, 0)))
         all_whole += tl.sum(tiles - split)
         parts_before += tl.sum(split * parts * before)
         split_before += tl.sum(split * before)
         whole_before += tl.sum((tiles - split) * before)
-    store_row(table, (all_parts + all_whole, all_split, 0, most_parts), request == 0)
+    # A section must outlast its longest item, or the last one would leave the device half idle.
+    sections = (total // (2 * T.target) // longest).to(tl.int32)
+    store_row(table, (all_parts + all_whole, all_split, 0, most_parts, sections), request == 0)
 
     first = tl.where(own_parts > 1, parts_before, all_parts + whole_before)
     query_starts, seq_lens = lengths
@@ -160,16 +166,20 @@ def _schedule(
 
 @triton.jit
 def _measure(lengths, request, requests, R: tl.constexpr, T: tl.constexpr):
-    """A request's tiles, and about how many keys each sees. Another list's request has none."""
+    """A request's tiles, and the keys that they see on average and at most.
+
+    Another list's request has no tiles.
+    """
     query_starts, seq_lens = lengths
     exists = request < requests
     end = tl.load(query_starts + request + 1, mask=exists, other=0)
     query_len = end - tl.load(query_starts + request, mask=exists, other=0)
-    span = tl.maximum(tl.load(seq_lens + request, mask=exists, other=0) - query_len // 2, 0)
+    reach = tl.load(seq_lens + request, mask=exists, other=0)
+    span = tl.maximum(reach - query_len // 2, 0)
     if R.window:
-        span = tl.minimum(span, R.window)
+        span, reach = tl.minimum(span, R.window), tl.minimum(reach, R.window)
     ours = (query_len >= T.shortest) & (query_len <= T.longest)
-    return tl.where(ours, tl.cdiv(query_len * R.group, T.rows), 0), span
+    return tl.where(ours, tl.cdiv(query_len * R.group, T.rows), 0), span, reach
 
 
 @triton.jit
@@ -195,6 +205,22 @@ def _part_of(low, high, part, parts, T: tl.constexpr):
     blocks = tl.cdiv(high - low, T.keys).to(tl.int64)
     first, end = (blocks * part // parts).to(tl.int32), (blocks * (part + 1) // parts).to(tl.int32)
     return low + first * T.keys, tl.minimum(low + end * T.keys, high)
+
+
+@triton.jit
+def in_sections(ticket, count, sections, HEADS: tl.constexpr):
+    """The `item * HEADS + head` to run as number `ticket` of `count`.
+
+    A section of the heads runs all items before the next starts, so that its keys stay in the L2.
+    """
+    index = ticket
+    if (sections > 1) & (ticket < count):
+        items, parts = count // HEADS, tl.minimum(sections, HEADS)
+        section = ((ticket // items + 1) * parts - 1) // HEADS
+        first = section * HEADS // parts
+        heads, within = (section + 1) * HEADS // parts - first, ticket - first * items
+        index = within // heads * HEADS + first + within % heads
+    return index
 
 
 @triton.jit

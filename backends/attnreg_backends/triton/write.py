@@ -1,5 +1,7 @@
 """The KV write."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -9,6 +11,23 @@ from attnreg_backends.triton.launch import await_inputs, launch
 from attnreg_backends.triton.layer import layer_of
 
 _ELEMENTS_PER_PROGRAM = 4096
+
+
+class Packed(NamedTuple):
+    """Keys and values that lie side by side, as `[tokens, heads, width]`.
+
+    Attributes:
+        rests: The last columns of the keys, where `keys` holds only the first.
+        slots: If they are the step's new tokens, their slots. Otherwise they are the cache itself,
+            with each request on consecutive pages of one token.
+        stores: Whether the attention kernel is to write them to the cache.
+    """
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    rests: torch.Tensor | None = None
+    slots: torch.Tensor | None = None
+    stores: bool = False
 
 
 def write_kv(step: Step, call: AttentionCall, spec: AttentionSpec) -> None:
