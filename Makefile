@@ -65,10 +65,12 @@ $(BIN)/python:
 	@$(PYTHON) -m venv $(VENV)
 
 # torch goes first, so that the project's lower bound does not fetch another build of it.
+# Without the .pth file, Python in the folder above would import the clone's folder as `attnreg`.
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	@echo "Installing $(TORCH) and attnreg in $(VENV); the first time takes a few minutes" >&2
 	@$(INSTALL) $(TORCH)
 	@$(INSTALL) --editable ".[hf,dev]" $(PINS)
+	@echo "$(CURDIR)" > "$$($(BIN)/python $(SITE_PACKAGES))/attnreg-clone.pth"
 	@touch $@
 
 $(VENV)/.installed-docs: $(VENV)/.installed

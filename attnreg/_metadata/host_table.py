@@ -115,9 +115,13 @@ class HostTableReader:
 
 def check_table(shape: tuple[int, ...], batch: CheckedBatch, width: int) -> None:
     """Check all that can be known of an array or a tensor without reading it."""
-    if len(shape) != 2 or (batch.rows is None and shape[0] != batch.requests):
-        rows = f", with a row for each of the {batch.requests} requests" * (batch.rows is None)
-        raise StepError(f"page_table must have two dimensions{rows}; its shape is {tuple(shape)}")
+    if len(shape) != 2:
+        raise StepError(f"page_table must have two dimensions; its shape is {tuple(shape)}")
+    if batch.rows is None and shape[0] != batch.requests:
+        raise StepError(
+            f"page_table must have a row for each of the {batch.requests} requests, unless `rows` "
+            f"says which is whose; its shape is {tuple(shape)}"
+        )
     if batch.rows is not None and batch.last_row >= shape[0]:
         check_bounds("rows", batch.rows, 0, shape[0] - 1)
     if shape[1] < width:

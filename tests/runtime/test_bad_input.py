@@ -46,6 +46,7 @@ def engine():
         ({"page_table": torch.ones(2, 1)}, "page_table must be integers"),
         ({"page_table": torch.ones(2, 1).short()}, "int32 or int64, not torch.int16"),
         ({"page_table": torch.ones(2, dtype=int)}, r"two dimensions.* shape is \(2,\)"),
+        ({"page_table": torch.ones(3, 1, dtype=int)}, r"2 requests, unless `rows`.* \(3, 1\)"),
         ({"page_table": torch.ones(2, 1, dtype=int, device="meta")}, "tensor on meta"),
         ({"page_table": [[1], [1]], "computed_lens": [2, 3]}, "two new tokens in one slot"),
         ({"page_table": [[2, 0], [1, 1]], "computed_lens": [0, 4]}, r"\[1\] has page 1 twice"),
