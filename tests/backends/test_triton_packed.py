@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 from attnreg_backends.triton import launch, run
 
 READS, STORES, PAGED = ["_write", "packed"], ["packed, stores"], ["_write", "paged"]
+SMALL = heads(4, 2, 64)
 
 
 @pytest.fixture
@@ -30,17 +31,20 @@ def launches(monkeypatch):
     return seen
 
 
-def engine_for(**options):
+def engine_for(spec=SMALL, **options):
     limits = {"max_seq_len": 1024, "max_tokens": 1024, "max_seqs": 2, "page_size": 16}
     options = {"device": "h100", "dtype": "bfloat16", "mode": "NONE", **limits, **options}
     runner = {"driver": RecordedDriver()}
-    return Engine([heads(4, 2, 64)], backend="triton", runner=runner, **options)
+    return Engine([spec], backend="triton", runner=runner, **options)
 
 
 @pytest.mark.parametrize(
     ("work", "options", "expected"),
     [
         ({"new": 20}, {}, STORES),
+        ({"new": 20}, {"spec": heads(2, 2, 64)}, READS),
+        ({"new": 528}, {"spec": heads(64, 8, 16)}, STORES),
+        ({"new": 529}, {"spec": heads(64, 8, 16)}, READS),
         ({"new": 20, "old": 1}, {}, PAGED),
         ({"new": 800, "old": 1}, {}, READS),
         ({"new": 800}, {"kv_dtype": "fp8"}, PAGED),

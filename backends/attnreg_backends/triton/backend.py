@@ -7,7 +7,7 @@ from attnreg_backends.expansion import run_absorbed
 from attnreg_backends.triton.balance import DecodeList
 from attnreg_backends.triton.run import Attention, Operands
 from attnreg_backends.triton.schedule import WorkList
-from attnreg_backends.triton.tiling import Tiling, tilings
+from attnreg_backends.triton.tiling import Tiling, most_stored_tokens, tilings
 from attnreg_backends.triton.write import Packed, write_kv
 
 _LONG_PROMPT = 768
@@ -24,6 +24,7 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
         self._tilings = tilings(context.config, self.spec)
         self._decodes = {each: self._attention(each) for each in self._tilings.decodes}
         self._mixed = [self._attention(each) for each in self._tilings.mixed]
+        self._most_stored = most_stored_tokens(context.config, self.spec, self._tilings.mixed[0])
 
     def allocate(self, step: Step) -> Sequence[Attention]:
         if not _is_decode(step):
@@ -81,7 +82,7 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
         if extras.writes and _is_decode(step):  # a decode writes as it attends
             operands = operands._replace(new=(call.key, call.value))
         elif extras.writes and step.shape.tokens:
-            packed = _packed(metadata, step, call, operands)
+            packed = self._packed(metadata, step, call, operands)
             if follows_write := not (packed and packed.stores):
                 self.write(metadata, step, call)
             if packed and is_warm_up:
@@ -91,24 +92,24 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
             each.run(step, operands, always_merge=is_warm_up, follows_write=follows_write)
             follows_write = False
 
+    def _packed(
+        self, metadata: Sequence[Attention], step: Step, call: AttentionCall, operands: Operands
+    ) -> Packed | None:
+        """The new keys and values, where reading them in place saves more than it costs the host.
+
+        The kernel stores them only with no context, which may hold what another request writes.
+        """
+        is_fresh = not step.has_context and len(metadata) == 1
+        if not (is_fresh or step.shape.max_query_len >= _LONG_PROMPT or _is_warm_up(step)):
+            return None
+        stores = is_fresh and step.shape.tokens <= self._most_stored
+        packed = Packed(call.key, call.value, slots=step.slot_mapping, stores=stores)
+        return packed if metadata[0].takes_packed(operands, packed) else None
+
     def _attention(self, tiling: Tiling) -> Attention:
         config, device = self.context.config, self.context.driver.device
         work = (DecodeList if tiling.request_tiles else WorkList)(tiling, self.spec, config, device)
         return Attention(work, self.spec, self.context.workspace, config.device.sm_count)
-
-
-def _packed(
-    metadata: Sequence[Attention], step: Step, call: AttentionCall, operands: Operands
-) -> Packed | None:
-    """The new keys and values, where reading them in place saves more than it costs the host.
-
-    With no context, the kernel also stores them. A context may hold what another request writes.
-    """
-    stores = not step.has_context and len(metadata) == 1
-    if not (stores or step.shape.max_query_len >= _LONG_PROMPT or _is_warm_up(step)):
-        return None
-    packed = Packed(call.key, call.value, slots=step.slot_mapping, stores=stores)
-    return packed if metadata[0].takes_packed(operands, packed) else None
 
 
 def _is_decode(step: Step) -> bool:

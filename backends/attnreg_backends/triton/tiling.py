@@ -21,6 +21,7 @@ _LEAST_SHARED_KIB = 99
 _OUTPUT_STAGING = 17 * 1024
 # What a multiprocessor must have in flight for the device to reach its memory's bandwidth.
 _BYTES_IN_FLIGHT = 128 * 1024
+_MOST_STORED_BY_A_TILE = 8192
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,17 @@ def _for_decodes(tiling: Tiling, prefix: Tiling, config: Config, spec: Attention
     if min(config.max_seqs, tiling.target, prefix.rows // rows) < 2 or tiles > 1:
         return tiling
     return replace(tiling, prefix=prefix)
+
+
+def most_stored_tokens(config: Config, spec: AttentionSpec, tiling: Tiling) -> int:
+    """The largest step whose keys and values Hopper's kernel should store as it attends.
+
+    That saves a launch, but holds up each tile's copies. So tiles must be few, and store little.
+    """
+    tokens = tiling.rows * spec.cache_heads // spec.num_heads
+    if tokens * (spec.key_dim + spec.value_dim) > _MOST_STORED_BY_A_TILE:
+        return 0
+    return 2 * config.device.sm_count * tiling.rows // spec.num_heads
 
 
 def workspace_bytes(config: Config, spec: AttentionSpec) -> int:
