@@ -33,9 +33,11 @@ def test_prompts_with_no_context_are_stored_whole(name):
     limits = {"max_seq_len": 8192, "max_tokens": 8192, "page_size": 16, "mode": "NONE"}
     engine = Engine([spec], device=Device.detect(), backend="triton", dtype=dtype, **limits)
     # The first has its heads run in sections, and the last is split between programs.
-    for prompts in ({0: 4500}, {1: 127, 2: 128, 3: 1, 4: 257}, {5: 1300}):
+    for prompts in ({0: 4500}, {1: 127, 2: 128, 3: 1, 4: 257}, {5: 1000}):
         engine.step(prompts)
-    engine.step(dict.fromkeys(engine.history, 1))
+        engine.step(dict.fromkeys(prompts, 1))
+        for request in prompts:
+            engine.finish(request)
 
 
 @pytest.mark.parametrize(("drafts", "page_size"), [(0, 16), (3, 1)])

@@ -82,7 +82,7 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
         if extras.writes and _is_decode(step):  # a decode writes as it attends
             operands = operands._replace(new=(call.key, call.value))
         elif extras.writes and step.shape.tokens:
-            packed = self._packed(metadata, step, call, operands)
+            packed = self._new_rows(metadata, step, call, operands)
             if follows_write := not (packed and packed.stores):
                 self.write(metadata, step, call)
             if packed and is_warm_up:
@@ -92,7 +92,7 @@ class TritonBackend(AttentionBackend[Sequence[Attention]]):
             each.run(step, operands, always_merge=is_warm_up, follows_write=follows_write)
             follows_write = False
 
-    def _packed(
+    def _new_rows(
         self, metadata: Sequence[Attention], step: Step, call: AttentionCall, operands: Operands
     ) -> Packed | None:
         """The new keys and values, where reading them in place saves more than it costs the host.
