@@ -189,14 +189,20 @@ def stream_steps(prompts, new_tokens, device):
 
 
 def stream_us(engine, model, requests=128):
-    """Tokens are fed back on the device, so the host runs as far ahead as it can in any mode."""
+    """The time if the host never reads the tokens, and if it does before it admits a request.
+
+    An engine learns from the tokens that a slot is free. Between admissions they are fed back on
+    the device, as in `attnreg.hf.generate`, and the host runs as far ahead as it can.
+    """
     draw = np.random.default_rng(0)
     prompts = prompts_for(model, draw.integers(32, 257, requests).tolist())
     steps = list(stream_steps(prompts, draw.integers(8, 65, requests).tolist(), model.device))
 
-    def run():
+    def run(reads=False):
         sampled = [steps[0][2]]
         for batch, _, ids, going_on in steps:
+            if reads and len(ids):
+                sampled[-1].tolist()
             ids = torch.cat([sampled[-1][going_on], ids])
             logits = engine.step(batch, ids, rows=last_rows(batch.query_lens))
             sampled.append(logits.argmax(dim=-1))
@@ -208,15 +214,16 @@ def stream_us(engine, model, requests=128):
     own = [int(tokens[step[1].index(last)]) for step, tokens in turns if last in step[1]]
     ids = torch.tensor(prompts[last] + own[:-1], device=model.device)
     check_logits(f"the stream in {engine.plan.mode}", model, ids, logits[0])
-    return wall_us(run, repeats=3, warm_up=0)
+    return [wall_us(functools.partial(run, reads), repeats=3, warm_up=0) for reads in (False, True)]
 
 
 def stream():
     """The two engines differ in their mode alone."""
-    ours_us = stream_us(nemotron_engine(), nemotron())
+    ours_us, ours_read = stream_us(nemotron_engine(), nemotron())
     with engine_for(nemotron(), max_seqs=MAX_SEQS, compile=True, mode="FULL_DECODE_ONLY") as peer:
-        peer_us = stream_us(peer, nemotron())
-    return row(ours_us, peer_us, "our FULL_DECODE_ONLY")
+        peer_us, peer_read = stream_us(peer, nemotron())
+    read = {"FULL, tokens read": ours_read, "FULL_DECODE_ONLY, tokens read": peer_read}
+    return row(ours_us, peer_us, "our FULL_DECODE_ONLY", all_us=read)
 
 
 def qwen3_next():
