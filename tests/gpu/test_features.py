@@ -11,6 +11,7 @@ from attnreg import AttentionSpec, Batch, Indexer, Latent
 from attnreg.hf import generate
 from attnreg_backends import expansion_sizes
 from tests.backends.test_triton_features import keys_of
+from tests.backends.triton_cases import heads
 from tests.hf.test_attention_features import MODELS, NEW, PROMPTS
 from tests.support.features import Engine
 from tests.support.models import greedy, tiny_model
@@ -50,6 +51,21 @@ def start(layers, backend, **options):
 def test_expanded_prompts(backend, options, monkeypatch):
     monkeypatch.setattr(expansion_sizes, "PAST_BYTES", 0)
     assert start([MLA, MLA], backend, **options).serve(*STEPS)[-1] == "FULL"
+
+
+@pytest.mark.parametrize(
+    ("spec", "options"),
+    [
+        (heads(4, 2, 32), {}),
+        (heads(8, 2, 48), {"dtype": "float16"}),
+        (heads(7, 1, 96), {}),
+        (heads(32, 1, 128), {}),
+        (heads(4, 2, 256, window=700), {}),
+    ],
+    ids=["32", "48", "96", "128", "256"],
+)
+def test_an_fp8_cache_with_heads_of_each_size(spec, options):
+    assert start([spec], "triton", kv_dtype="fp8", **options).serve(*STEPS)[-1] == "FULL"
 
 
 @pytest.mark.parametrize("backend", ["triton", "flashinfer"])

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnreg_backends.triton import softmax
+from attnreg_backends.triton import cached, softmax
 from attnreg_backends.triton.launch import await_inputs
 from attnreg_backends.triton.schedule import FIELDS, read_row
 from attnreg_backends.triton.write import cache_rows, head_scale, load_rows, store_rows
@@ -84,7 +84,7 @@ def _run_own(
     first, last = context + first_row // L.group, context + (first_row + T.rows - 1) // L.group
     first_pages = _pages_of(_table_row(operands, item), low, high, L, T)
     if OVERLAP and T.prefetches:
-        _prefetch(cache, _table_row(operands, item), low, high, kv_head, L, T)
+        _prefetch(cache, first_pages, low, kv_head, L, T)
     await_inputs(OVERLAP)
     query = _load_query(operands, rows, L)
     if NEW:
@@ -92,15 +92,14 @@ def _run_own(
     if T.tree:
         first = tl.where(query_len <= T.tree, context - 1, first)
     unmasked = softmax.seen_by_all(first, last, high, L)
-    state = _attend_rows(operands, item, first_pages, query, rows, unmasked, L, T)
+    state = _attend_rows(operands, item, first_pages, query, rows, unmasked, L, T, OVERLAP)
     _finish(state, place, cache, outputs, kv_head, L, T)
 
 
 @triton.jit
-def _prefetch(cache, pages, low, high, kv_head, L: tl.constexpr, T: tl.constexpr):
+def _prefetch(cache, page, low, kv_head, L: tl.constexpr, T: tl.constexpr):
     """Bring the first block into the L2, which stays right whatever is written meanwhile."""
-    at = tl.minimum(low + tl.arange(0, T.keys), high - 1).to(tl.uint32)
-    page, offset = tl.load(pages + at // L.page_size, mask=high > 0, other=0), at % L.page_size
+    offset = (low + tl.arange(0, T.keys)).to(tl.uint32) % L.page_size
     keys = cache_rows(cache[0], page, offset, kv_head, tl.constexpr(L.key_strides))
     values = cache_rows(cache[1], page, offset, kv_head, tl.constexpr(L.value_strides))
     _prefetch_rows(keys, L.dim + L.rest)
@@ -141,7 +140,8 @@ def _run_prefix(
     first_pages = _pages_of(_table_row(operands, item), item[5], item[6], L, tall)
     await_inputs(OVERLAP)
     query = _load_query(operands, rows, L)
-    state = _attend_rows(operands, item, first_pages, query, rows, (item[5], item[6]), L, tall)
+    unmasked = item[5], item[6]
+    state = _attend_rows(operands, item, first_pages, query, rows, unmasked, L, tall, OVERLAP)
     rows, index = _prefix_rows(table, read_row(place, AGAIN=True), kv_head, L, T)
     _store_part(state, cache, outputs, index, rows[3], kv_head, L)
 
@@ -217,10 +217,12 @@ def _load_query(operands, rows, L: tl.constexpr):
 
 
 @triton.jit
-def _attend_rows(operands, item, ids, query, rows, unmasked, L: tl.constexpr, T: tl.constexpr):
+def _attend_rows(
+    operands, item, ids, query, rows, unmasked, L: tl.constexpr, T: tl.constexpr, SM90: tl.constexpr
+):
     """The weighted sum, top and total of a tile's rows over the item's keys.
 
-    `ids` are the pages of the first block of those.
+    `ids` are the pages of the first block of those. `SM90` says that the GPU is Hopper or later.
     """
     _, _, _, cache, _, outputs, scale, kv_head = operands
     pages, low, high = _table_row(operands, item), item[5], item[6]
@@ -234,11 +236,14 @@ def _attend_rows(operands, item, ids, query, rows, unmasked, L: tl.constexpr, T:
         shrink, scale = (1 / largest)[:, None], scale * largest
         q, q_rest = (q * shrink).to(tl.float16), (q_rest * shrink).to(tl.float16)
 
+    # Taller tiles have their operands read in place, so the widened rows go back to shared memory.
+    pairs: tl.constexpr = SM90 and L.has_pairs and T.rows < 64 and q.dtype == tl.float16
+    q, q_rest = cached.to_halves(q, pairs), (q_rest,)
     rests = keys + L.dim if operands[4] is None else operands[4]
     first_node = tl.where(item[1] <= T.tree, item[2] - item[1], _NO_TREE)
     tile = (q, q_rest, rows, first_node, outputs, scale, keys, rests, values, pages, kv_head)
     top, total = tl.full((T.rows,), softmax.NOTHING, tl.float32), tl.full((T.rows,), 0, tl.float32)
-    state = (tl.full((T.rows, L.value_block), 0, tl.float32), top, total)
+    state = (cached.to_halves(tl.full((T.rows, L.value_block), 0, tl.float32), pairs), top, total)
     if T.rows >= 64:
         # Tall tiles are bound by arithmetic, so blocks that every row sees skip the mask.
         if L.window:
@@ -249,7 +254,8 @@ def _attend_rows(operands, item, ids, query, rows, unmasked, L: tl.constexpr, T:
         edge = low + tl.maximum(unmasked[1] - low, 0) // T.keys * T.keys
         state = _accumulate(state, tile, ids, low, edge, L, T, False)
         low, ids = edge, _pages_of(pages, edge, high, L, T)
-    return _accumulate(state, tile, ids, low, high, L, T, True)
+    weighted, top, total = _accumulate(state, tile, ids, low, high, L, T, True)
+    return cached.to_whole(weighted), top, total
 
 
 @triton.jit
@@ -260,6 +266,8 @@ def _accumulate(
     weighted, top, total = state
     q, q_rest, rows, first_node, outputs, scale, keys, rests, values, pages, kv_head = tile
     token, head, position, is_row = rows
+    dtype: tl.constexpr = q[0].dtype
+    pairs: tl.constexpr = len(q) == 2
     ahead = 0 if outputs.lookahead is None else tl.load(outputs.lookahead + token, is_row, 0)
     if outputs.positions is not None:  # in a tree, a token is stored ahead of its position
         ahead = position - tl.load(outputs.positions + token, is_row, 0)
@@ -276,12 +284,12 @@ def _accumulate(
         next_page = _pages_of(pages, start + T.keys, high, L, T)
 
         key = cache_rows(keys, page, offset, kv_head, tl.constexpr(L.key_strides))
-        k = _load_cached(key, exists, L.dim, L.dim_block, q.dtype)
-        products = tl.dot(q, tl.trans(k), input_precision="ieee")
+        k = cached.load_tile(key, exists, L.dim, L.dim_block, dtype, pairs)
+        products = cached.times_keys(q, k)
         if L.rest:
             rest = cache_rows(rests, page, offset, kv_head, tl.constexpr(L.rest_strides))
-            k_rest = _load_cached(rest, exists, L.rest, L.rest_block, q.dtype)
-            products = tl.dot(q_rest, tl.trans(k_rest), products, input_precision="ieee")
+            k_rest = cached.load_tile(rest, exists, L.rest, L.rest_block, dtype, False)
+            products = cached.times_keys(q_rest, k_rest, products)
         scores, to_log2 = softmax.shape_scores(products, scale, position, L)
         if outputs.slopes is not None:
             distance = (position - start)[:, None] - in_block[None, :]
@@ -297,8 +305,8 @@ def _accumulate(
             v = k
         else:
             value = cache_rows(values, page, offset, kv_head, tl.constexpr(L.value_strides))
-            v = _load_cached(value, exists, L.value_dim, L.value_block, q.dtype)
-        weighted = tl.dot(weights.to(q.dtype), v, weighted * decay[:, None], input_precision="ieee")
+            v = cached.load_tile(value, exists, L.value_dim, L.value_block, dtype, pairs)
+        weighted = cached.add_values(weighted, decay, weights.to(dtype), v)
     return weighted, top, total
 
 
@@ -312,15 +320,3 @@ def _pages_of(pages, start, high, L: tl.constexpr, T: tl.constexpr):
     """The page of each key in the block at `start`."""
     positions = start + tl.arange(0, T.keys)
     return tl.load(pages + positions.to(tl.uint32) // L.page_size, mask=positions < high, other=0)
-
-
-@triton.jit
-def _load_cached(rows, exists, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr):
-    column = tl.arange(0, BLOCK)[None, :]
-    if exists is not None:
-        tile = load_rows(rows, exists, WIDTH, BLOCK)
-    elif WIDTH < BLOCK:
-        tile = tl.load(rows[:, None] + column, mask=column < WIDTH, other=0.0)
-    else:
-        tile = tl.load(rows[:, None] + column)
-    return tile.to(DTYPE)

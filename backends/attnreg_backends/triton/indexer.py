@@ -164,10 +164,8 @@ def _choose(scores, places, width, first, known, out, S: tl.constexpr, OVERLAP: 
         tl.store(out + lane, tl.where(lane < length, lane, -1), mask=lane < S.top_k)
         return
 
-    best, in_tile = (
-        tl.full((S.lanes,), 0, tl.uint32),
-        tl.arange(0, _DEPTH)[:, None] * S.lanes + lane,
-    )
+    best = tl.full((S.lanes,), 0, tl.uint32)
+    in_tile = tl.arange(0, _DEPTH)[:, None] * S.lanes + lane
     for start in range(0, length, _DEPTH * S.lanes):
         best = tl.maximum(best, tl.max(_tile(scores, start + in_tile, length), 0))
     top = tl.max(best)

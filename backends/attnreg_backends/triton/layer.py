@@ -8,6 +8,9 @@ import torch
 from attnreg import AttentionSpec, KVCache
 from attnreg_backends.triton.tiling import key_pieces, tile_side
 
+# The half of a narrower tile would not be divided among four warps.
+_LEAST_PAIRED = 64
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -22,6 +25,7 @@ class Layer:
         latent: Whether the value is the key's first piece.
         limit: For an fp8 cache, its largest value.
         is_aligned: Whether its rows and their pieces are whole multiples of 16 bytes apart.
+        has_pairs: Whether they can be read two fp8 numbers at a time, as `cached.py` explains.
         key_strides: Between pages, tokens and heads; the other strides likewise.
     """
 
@@ -41,6 +45,7 @@ class Layer:
     limit: float
     page_size: int
     is_aligned: bool
+    has_pairs: bool
     key_strides: tuple[int, ...]
     rest_strides: tuple[int, ...]
     value_strides: tuple[int, ...]
@@ -65,6 +70,8 @@ def _layer(
 ) -> Layer:
     dim, rest = (spec.key_dim - rest, rest) if rest else key_pieces(spec)
     steps = (dim, rest, value_dim, *(stride for each in strides for stride in each[:3]))
+    is_aligned = not any(each * dtype.itemsize % 16 for each in steps)
+    is_wide = tile_side(min(dim, value_dim)) >= _LEAST_PAIRED
     return Layer(
         spec.cache_heads,
         spec.num_heads // spec.cache_heads,
@@ -81,6 +88,7 @@ def _layer(
         spec.temperature_len or 0,
         torch.finfo(dtype).max if dtype.itemsize == 1 else 0.0,
         page_size,
-        not any(each * dtype.itemsize % 16 for each in steps),
+        is_aligned,
+        is_aligned and is_wide and dtype == torch.float8_e4m3fn,
         *(each[:3] for each in strides),
     )

@@ -96,7 +96,7 @@ class Attention:
             float(self._spec.softmax_scale),
         )
         programs = work.programs(shape) * layer.kv_heads
-        if tiling.fallback and _can_copy(operands, layer):
+        if tiling.fallback and (packed or _can_copy(operands, layer)):
             from attnreg_backends.triton.hopper.kernel import run_hopper
 
             programs = min(programs, self._sm_count)
