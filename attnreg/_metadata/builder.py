@@ -59,6 +59,8 @@ class MetadataBuilder:
         self.faults = FaultLog(TURNS * (2 if sizes.tree else 1), driver)  # `accept` has its own
         messages = (split_message(each, len(memories)) for each in ring.messages)
         self._messages = [Message(*(part.numpy() for part in message)) for message in messages]
+        self._sent_starts: list[IntArray | None] = [None] * TURNS
+        self._sent_rows = self._sent_starts.copy()
         self._derive = _derivation(plan.config.device, driver.device)(
             buffers, self.layouts, plan.page_size, ring, self.faults, driver
         )
@@ -88,10 +90,12 @@ class MetadataBuilder:
         turn = self._turn = self._ring.next_turn()
         self.faults.start(turn, number)
         message, requests = self._messages[turn], batch.requests
-        message.query_starts[: requests + 1] = batch.query_starts
         message.seq_lens[:requests] = batch.seq_lens
-        if batch.rows is not None:
-            message.rows[:requests] = batch.rows
+        # While these stay the same, the checker hands out the same arrays.
+        if batch.query_starts is not self._sent_starts[turn]:
+            message.query_starts[: requests + 1] = self._sent_starts[turn] = batch.query_starts
+        if batch.rows is not None and batch.rows is not self._sent_rows[turn]:
+            message.rows[:requests] = self._sent_rows[turn] = batch.rows
         if batch.state_slots is not None:
             message.state_slots[:requests] = batch.state_slots
         tables = batch.tables if batch.is_resident else self._receive(batch.tables, message)

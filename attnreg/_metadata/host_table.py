@@ -69,7 +69,7 @@ class HostTableReader:
         if ids.item(ids.argmin()) < 0 or bound > limit:
             return 2**63
         is_written = np.zeros(bound, bool)
-        is_written[ids[self._written_places()]] = True
+        is_written.put(ids.take(self._written_places()), True)
         is_plain = np.count_nonzero(is_written.take(ids)) == np.count_nonzero(is_written)
         return bound if is_plain else 2**63
 

@@ -47,9 +47,10 @@ class LengthChecker:
             raise StepError(f"query_lens add up to {tokens}; max_tokens is {self._max_tokens}")
         may_decode = least > 0 and longest <= self._query_len
         decode = may_decode and shortest == self._query_len
-        ragged = may_decode and not decode
-        sizes = shortest, longest, max_seq_len
-        return CheckedBatch(requests, tokens, starts, seq_lens, *sizes, decode, ragged, most > 0)
+        ragged, past = may_decode and not decode, most > 0
+        return CheckedBatch(
+            requests, tokens, starts, seq_lens, shortest, longest, max_seq_len, decode, ragged, past
+        )
 
     def _queries(self, given: IntArray) -> _Queries:
         if len(given) > self._max_seqs:
