@@ -189,23 +189,26 @@ def stream_steps(prompts, new_tokens, device):
 
 
 def stream_us(engine, model, requests=128):
-    """The time if the host never reads the tokens, and if it does before it admits a request.
+    """The stream's time, by when the host waits for sampled tokens.
 
-    An engine learns from the tokens that a slot is free. Between admissions they are fed back on
-    the device, as in `attnreg.hf.generate`, and the host runs as far ahead as it can.
+    An engine learns from them that a slot is free, so `attnreg.hf.generate` waits before each
+    admission. The less the host waits, the better it hides an eager step's launches.
     """
     draw = np.random.default_rng(0)
     prompts = prompts_for(model, draw.integers(32, 257, requests).tolist())
     steps = list(stream_steps(prompts, draw.integers(8, 65, requests).tolist(), model.device))
 
-    def run(reads=False):
-        sampled = [steps[0][2]]
+    def run(waits="never"):
+        sampled, ended = [steps[0][2]], [torch.cuda.Event()] * 2
         for batch, _, ids, going_on in steps:
-            if reads and len(ids):
+            if waits == "to admit" and len(ids):
                 sampled[-1].tolist()
+            elif waits == "a step behind":
+                ended[-2].synchronize()
             ids = torch.cat([sampled[-1][going_on], ids])
             logits = engine.step(batch, ids, rows=last_rows(batch.query_lens))
             sampled.append(logits.argmax(dim=-1))
+            ended.append(torch.cuda.current_stream().record_event())
         return sampled[1:], logits
 
     sampled, logits = run()
@@ -214,16 +217,20 @@ def stream_us(engine, model, requests=128):
     own = [int(tokens[step[1].index(last)]) for step, tokens in turns if last in step[1]]
     ids = torch.tensor(prompts[last] + own[:-1], device=model.device)
     check_logits(f"the stream in {engine.plan.mode}", model, ids, logits[0])
-    return [wall_us(functools.partial(run, reads), repeats=3, warm_up=0) for reads in (False, True)]
+    return {
+        waits: wall_us(functools.partial(run, waits), repeats, warm_up=0)
+        for waits, repeats in (("to admit", 3), ("a step behind", 1), ("never", 1))
+    }
 
 
 def stream():
     """The two engines differ in their mode alone."""
-    ours_us, ours_read = stream_us(nemotron_engine(), nemotron())
-    with engine_for(nemotron(), max_seqs=MAX_SEQS, compile=True, mode="FULL_DECODE_ONLY") as peer:
-        peer_us, peer_read = stream_us(peer, nemotron())
-    read = {"FULL, tokens read": ours_read, "FULL_DECODE_ONLY, tokens read": peer_read}
-    return row(ours_us, peer_us, "our FULL_DECODE_ONLY", all_us=read)
+    ours = stream_us(nemotron_engine(), nemotron())
+    with engine_for(nemotron(), max_seqs=MAX_SEQS, compile=True, mode="FULL_DECODE_ONLY") as engine:
+        peer = stream_us(engine, nemotron())
+    modes = {"FULL": ours, "FULL_DECODE_ONLY": peer}
+    all_us = {f"{mode}, waits {waits}": modes[mode][waits] for waits in ours for mode in modes}
+    return row(ours["to admit"], peer["to admit"], "our FULL_DECODE_ONLY", all_us=all_us)
 
 
 def qwen3_next():
