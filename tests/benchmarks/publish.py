@@ -119,6 +119,10 @@ def other_table(rows):
             duration(rows["generate-64"]["all_us"]["Engine"]),
         ),
     ]
+    stream = rows["nemotron-stream"]["all_us"]
+    for waits, what in (("a step behind", "read a step behind"), ("never", "never read")):
+        times = (stream[f"{mode}, waits {waits}"] for mode in ("FULL_DECODE_ONLY", "FULL"))
+        lines.append(against(f"`nemotron-stream`'s two modes, with tokens {what}", *times))
     return table(["", "Time"], lines)
 
 
