@@ -26,11 +26,12 @@ WINDOWS = st.sampled_from([None, 100, 5000])
 PAGE, CPU = 64, torch.device("cpu")
 
 
-def built(kind, tiling, spec, config, requests, table=None):
-    query, computed = np.array(requests).T
+def built(kind, tiling, spec, config, requests, table=None, padding=0):
+    counts = torch.tensor([len(requests), sum(new for new, _ in requests)]).int()
+    query, computed = np.array([*requests, *[(1, -1)] * padding]).T
     starts, lens = (torch.tensor(each).int() for each in ([0, *query.cumsum()], query + computed))
     shape = StepShape(*map(int, (query.sum(), len(query), 0, query.max(), lens.max(), 0)))
-    tensors = StepTensors(None, None, starts, lens, starts, *[None] * 3)
+    tensors = StepTensors(counts, None, starts, lens, starts, *[None] * 3)
     if table is None:
         table = torch.arange(len(lens) * 320).view(-1, 320).int()
     work = kind(tiling, spec, config, CPU)
@@ -85,10 +86,10 @@ def test_each_section_runs_all_items_in_turn(sections, split):
     assert order.tolist() == [*expected, 15]
 
 
-def decode_list(contexts, window=None, table=None):
+def decode_list(contexts, window=None, **options):
     spec, config = heads(64, 16, 128, window=window), Config(device="h100", max_seqs=16)
-    requests = [(1, context) for context in contexts]
-    work, _, _ = built(DecodeList, tilings(config, spec).decodes[0], spec, config, requests, table)
+    tiling, requests = tilings(config, spec).decodes[0], [(1, context) for context in contexts]
+    work, _, _ = built(DecodeList, tiling, spec, config, requests, **options)
     return work, work.items[: work.shares[-1]].tolist()
 
 
@@ -111,6 +112,12 @@ def test_a_decode_reads_each_key_once_in_shares_of_about_equal_size(contexts, wi
     ]
     fair = (sum(loads) + len(contexts) * tiling.start_cost) / tiling.target
     assert max(loads) <= 1.2 * fair + 3 * tiling.keys
+
+
+@pytest.mark.parametrize("contexts", [[2000] * 9, [80, 1300, 400]])
+def test_padding_adds_no_work_to_a_decode(contexts):
+    (plain, items), (padded, padded_items) = (decode_list(contexts, padding=n) for n in (0, 7))
+    assert (padded_items, padded.shares.tolist()) == (items, plain.shares.tolist())
 
 
 def prefixes(rows, context):

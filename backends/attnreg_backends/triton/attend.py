@@ -9,6 +9,7 @@ from attnreg_backends.triton.schedule import FIELDS, read_row
 from attnreg_backends.triton.write import cache_rows, head_scale, load_rows, store_rows
 
 SHARED_TOKENS = tl.constexpr(8)
+_CLEARED_ROWS = tl.constexpr(8)
 _NO_TREE = tl.constexpr(2**30)
 _LINE_BITS = tl.constexpr(1024)
 _PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
@@ -52,6 +53,7 @@ def attend(
             _run_own(items + index * FIELDS, item, operands, writes, L, T, NEW_TOKENS, OVERLAP)
     else:
         share, tile = index // T.request_tiles, index % T.request_tiles
+        padding = tl.load(table + 5), tl.load(table + 6)
         for each in range(tl.load(shares + share), tl.load(shares + share + 1)):
             place = items + (each * T.request_tiles + tile) * FIELDS
             item = read_row(place)
@@ -59,9 +61,9 @@ def attend(
                 _run_prefix(table, place, item, operands, L, T, OVERLAP)
             else:
                 _run_own(place, item, operands, writes, L, T, NEW_TOKENS, OVERLAP)
-                if T.longest > 1:
-                    _clear_filler(read_row(place, AGAIN=True), outputs, kv_head, L, T)
     await_inputs(OVERLAP)  # a program that had no item has not waited yet
+    if shares is not None:
+        _clear_padding(outputs, padding, L)
 
 
 @triton.jit
@@ -115,18 +117,15 @@ def _prefetch_rows(rows, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _clear_filler(item, outputs, kv_head, L: tl.constexpr, T: tl.constexpr):
-    """In a ragged decode one request owns all padding, which may be more than its tiles hold."""
-    first_token, query_len, _length, _request, first_row, _low, _high, _slot = item
-    tiled: tl.constexpr = T.request_tiles * T.rows
-    for start in range(first_row + tiled, query_len * L.group, tiled):
-        row = start + tl.arange(0, T.rows)
-        token, head, _position, is_row = softmax.locate_rows(
-            first_token, query_len, 0, row, kv_head, L
-        )
-        index, zeros = softmax.output_index(token, head, L), tl.full((T.rows, 1), 0, tl.float32)
-        softmax.store_result(outputs.out, zeros, index, is_row, tl.arange(0, L.value_block), L)
-        softmax.store_lse(outputs.lse, 0.0, index, is_row)
+def _clear_padding(outputs, padding, L: tl.constexpr):
+    """A decode's padding has no items, so the programs take turns to zero its rows."""
+    first, end = padding[0] * (L.kv_heads * L.group), padding[1] * (L.kv_heads * L.group)
+    zeros, column = tl.full((_CLEARED_ROWS, 1), 0, tl.float32), tl.arange(0, L.value_block)
+    first += tl.program_id(0) * _CLEARED_ROWS
+    for start in range(first, end, tl.num_programs(0) * _CLEARED_ROWS):
+        index = (start + tl.arange(0, _CLEARED_ROWS)).to(tl.int64)
+        softmax.store_result(outputs.out, zeros, index, index < end, column, L)
+        softmax.store_lse(outputs.lse, 0.0, index, index < end)
 
 
 @triton.jit

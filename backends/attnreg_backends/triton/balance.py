@@ -3,7 +3,8 @@
 The requests' keys are laid end to end and cut at equal distances, so a program may finish one
 request and start the next. A cut near a request's end moves there, which saves a merge. Where
 slightly larger shares allow it, the requests are aligned: each starts at a cut, and no program has
-two. Prefixes that requests share get programs of their own, in proportion to their work.
+two. Prefixes that requests share get programs of their own, in proportion to their work. Padding
+gets no items, since starting one takes a program as long as reading a short request does.
 """
 
 import torch
@@ -56,7 +57,8 @@ class DecodeList(WorkList):
             self.shares,
             (device.query_starts, device.seq_lens),
             self._groups,
-            requests,
+            device.counts,
+            step.shape.tokens,
             int(may_share),
             self._rule,
             tiling,
@@ -67,14 +69,15 @@ class DecodeList(WorkList):
             find_groups(self._groups, step, page_size, prefix.least_span)
 
 
-@triton.jit(do_not_specialize=["requests", "may_share"])
+@triton.jit(do_not_specialize=["padded_tokens", "may_share"])
 def _balance(
     table,
     items,
     shares,
     lengths,
     found,
-    requests,
+    counts,
+    padded_tokens,
     may_share,
     R: tl.constexpr,
     T: tl.constexpr,
@@ -85,10 +88,11 @@ def _balance(
     Each sums over all requests for itself, to need no second launch.
     """
     await_inputs(OVERLAP)
-    own, batch = tl.program_id(0), (lengths, (found, may_share != 0), requests)
-    work, real_requests, prefix_work = _totals(batch, R, T)
+    own, requests, tokens = tl.program_id(0), tl.load(counts), tl.load(counts + 1)
+    batch = (lengths, (found, may_share != 0), requests)
+    work, prefix_work = _totals(batch, R, T)
     allowed, prefix_items, prefix_programs = _divide(batch, work, prefix_work, R, T)
-    load, is_aligned = _load(batch, work, real_requests, T.target - prefix_programs, R, T)
+    load, is_aligned = _load(batch, work, T.target - prefix_programs, R, T)
     _, _, own_cost, own_leader, own_prefix, own_led = _measure(batch, own, R, T)
 
     # Items go in the order of the requests. Split tiles and their slots go group by group.
@@ -97,8 +101,8 @@ def _balance(
     share_start, tiles, most_parts = 0, 0, 0
     for start in range(0, requests, _BLOCK):
         other = start + tl.arange(0, _BLOCK)
-        _low, high, cost, leader, prefix, led = _measure(batch, other, R, T)
-        room = _room(cost, high, load, is_aligned, T)
+        _low, _high, cost, leader, prefix, led = _measure(batch, other, R, T)
+        room = _room(cost, load, is_aligned, T)
         first, parts = _programs_of(place + tl.cumsum(room, 0) - room, room, load, T)
         shared = _prefix_parts(prefix, prefix_work, allowed, T)
         slots = tl.where(parts + shared > 1, parts + shared, 0)
@@ -112,7 +116,8 @@ def _balance(
         share_start += tl.sum(tl.minimum(tl.maximum(own - prefix_programs - first, 0), parts))
         tiles += tl.sum(tl.minimum(slots, 1))
         most_parts = tl.maximum(most_parts, tl.max(slots))
-    store_row(table, (0, tiles * T.request_tiles, 0, most_parts), own == 0)
+    header = (0, tiles * T.request_tiles, 0, most_parts, 0, tokens, padded_tokens)
+    store_row(table, header, own == 0)
     among_prefixes = own * prefix_items // tl.maximum(prefix_programs, 1)
     share_start = tl.where(own < prefix_programs, among_prefixes, prefix_items + share_start)
     tl.store(shares + own, share_start, mask=own <= T.target)
@@ -137,15 +142,13 @@ def _balance(
 
 @triton.jit
 def _totals(batch, R: tl.constexpr, T: tl.constexpr):
-    """The requests' own work, how many of them are not padding, and the prefixes' work."""
+    """The requests' own work, and the prefixes' work."""
     work, prefix_work = tl.zeros((_BLOCK,), tl.int64), tl.zeros((_BLOCK,), tl.int64)
-    real = tl.zeros((_BLOCK,), tl.int32)
     for start in range(0, batch[2], _BLOCK):
-        _low, high, cost, _leader, prefix, led = _measure(batch, start + tl.arange(0, _BLOCK), R, T)
+        _, _, cost, _, prefix, led = _measure(batch, start + tl.arange(0, _BLOCK), R, T)
         work += cost
-        real += (high > 0).to(tl.int32)
         prefix_work += led.to(tl.int64) * (prefix + T.start_cost)
-    return tl.sum(work), tl.sum(real), tl.sum(prefix_work)
+    return tl.sum(work), tl.sum(prefix_work)
 
 
 @triton.jit
@@ -162,8 +165,9 @@ def _divide(batch, work, prefix_work, R: tl.constexpr, T: tl.constexpr):
 
 
 @triton.jit
-def _load(batch, work, requests, programs, R: tl.constexpr, T: tl.constexpr):
+def _load(batch, work, programs, R: tl.constexpr, T: tl.constexpr):
     """The distance between cuts for so many programs, and whether the requests are aligned."""
+    requests = batch[2]
     # Where slightly fewer programs divide the requests evenly, equal lengths need no cuts.
     even = tl.cdiv(requests, tl.maximum(tl.cdiv(requests, programs), 1))
     used = tl.where((requests > programs) & (even * 10 >= programs * 9), even, programs)
@@ -173,9 +177,9 @@ def _load(batch, work, requests, programs, R: tl.constexpr, T: tl.constexpr):
     spared = load // 8 + 2 * T.start_cost
     loads = load + spared * tl.arange(0, _TRIED_LOADS) // (_TRIED_LOADS - 1)
     rooms = 0 * loads
-    for start in range(0, tl.where(requests <= programs, batch[2], 0), _BLOCK):
+    for start in range(0, tl.where(requests <= programs, requests, 0), _BLOCK):
         measured = _measure(batch, start + tl.arange(0, _BLOCK)[None, :], R, T)
-        rooms += tl.sum(_room(measured[2], measured[1], loads[:, None], True, T), 1)
+        rooms += tl.sum(_room(measured[2], loads[:, None], True, T), 1)
     fits = (rooms <= loads * programs) & (requests <= programs)
     least = tl.min(tl.where(fits, loads, load + spared + 1))
     is_aligned = least <= load + spared
@@ -183,10 +187,10 @@ def _load(batch, work, requests, programs, R: tl.constexpr, T: tl.constexpr):
 
 
 @triton.jit
-def _room(cost, length, load, is_aligned, T: tl.constexpr):
-    """An aligned request takes whole loads. Padding, which has no length, may share a program."""
+def _room(cost, load, is_aligned, T: tl.constexpr):
+    """An aligned request takes whole loads."""
     whole_loads = tl.maximum(tl.cdiv(cost - T.slack, load), 1) * load
-    return tl.where((length > 0) & is_aligned, whole_loads, cost)
+    return tl.where((cost > 0) & is_aligned, whole_loads, cost)
 
 
 @triton.jit
@@ -234,8 +238,7 @@ def _list_request(batch, request, cuts, shared, places, R: tl.constexpr, T: tl.c
     low, seq_len, cost, _leader, _prefix, _led = _measure(batch, request, R, T)
     first_token = tl.load(batch[0][0] + request)
     query_len = tl.load(batch[0][0] + request + 1) - first_token
-    table_row = tl.where(seq_len > 0, request, 0)  # padding may have none, and reads no key
-    room = _room(cost, seq_len, load, is_aligned, T)
+    room = _room(cost, load, is_aligned, T)
     first, parts = _programs_of(place, room, load, T)
     slots = parts + shared
     for start in range(0, parts * T.request_tiles, _BLOCK):
@@ -248,7 +251,7 @@ def _list_request(batch, request, cuts, shared, places, R: tl.constexpr, T: tl.c
         end = tl.where(tile * T.rows < query_len * R.group, end, begin)
         tile_slot = first_slot * T.request_tiles + tile * slots
         slot = tl.where(slots > 1, tile_slot + shared + part, -1)
-        item = (first_token, query_len, seq_len, table_row, tile * T.rows, begin, end, slot)
+        item = (first_token, query_len, seq_len, request, tile * T.rows, begin, end, slot)
         store_row(items + (first_item * T.request_tiles + index) * FIELDS, item, part < parts)
         row = (first_token, query_len, seq_len, tile * T.rows, tile_slot, slots)
         row_index = 1 + first_tile * T.request_tiles + tile

@@ -12,7 +12,8 @@ from attnreg_backends.triton.tiling import ITEM_FIELDS, Tiling, work_list_rows
 
 # A work list is a table of rows of this many int32s. Row 0 holds the number of items, the number
 # of split tiles, a persistent kernel's counter, the most parts that a tile has, and in how many
-# sections that kernel may take the heads. The split tiles follow, and then the items.
+# sections that kernel may take the heads. A decode's then has the tokens that its padding starts
+# and ends at. The split tiles follow, and then the items.
 #
 #   A split tile:     first token, query length, length, first row, first slot, parts
 #   An item:          first token, query length, length, table row, first row, keys from, to, slot
