@@ -26,15 +26,15 @@ def targeting(device):
     return mock.patch.object(type(triton.runtime.driver), "active", driver)
 
 
-def overlap_options(device):
-    """What `launch` adds to its options, given what torch says of that GPU."""
+def is_hopper_or_later(device):
+    """What the backend concludes from what torch says of that GPU."""
     is_amd = device.platform == "rocm"
     version = divmod(device.capability // 10 if is_amd else device.capability, 10)
     with (
         mock.patch.object(torch.version, "hip", "7.0" if is_amd else None),
         mock.patch.object(torch.cuda, "get_device_capability", return_value=version),
     ):
-        return launch._overlap_options.__wrapped__(0)
+        return launch.is_hopper_or_later.__wrapped__(0)
 
 
 def compile_kernels(spec, device, steps=(), only=None, **options):
@@ -50,10 +50,13 @@ def compile_kernels(spec, device, steps=(), only=None, **options):
             compiled = kernel.warmup(*args, grid=grid, **overlap, **meta)
             kernels[compiled.hash] = compiled
 
-    overlap = overlap_options(Device.named(device))
+    is_recent = mock.Mock(return_value=is_hopper_or_later(Device.named(device)))
+    with mock.patch.object(launch, "is_hopper_or_later", is_recent):
+        overlap = launch._overlap_options.__wrapped__(0)
     with (
         targeting(device),
         mock.patch.object(launch, "interpret", compile_only),
+        mock.patch("attnreg_backends.triton.layer.is_hopper_or_later", is_recent),
         mock.patch.object(run, "_can_copy", lambda operands, layer: layer.is_aligned),
     ):
         options = {"dtype": "bfloat16", "page_size": 16, "mode": "NONE", **options}

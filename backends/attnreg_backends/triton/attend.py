@@ -94,7 +94,7 @@ def _run_own(
     if T.tree:
         first = tl.where(query_len <= T.tree, context - 1, first)
     unmasked = softmax.seen_by_all(first, last, high, L)
-    state = _attend_rows(operands, item, first_pages, query, rows, unmasked, L, T, OVERLAP)
+    state = _attend_rows(operands, item, first_pages, query, rows, unmasked, L, T)
     _finish(state, place, cache, outputs, kv_head, L, T)
 
 
@@ -140,7 +140,7 @@ def _run_prefix(
     await_inputs(OVERLAP)
     query = _load_query(operands, rows, L)
     unmasked = item[5], item[6]
-    state = _attend_rows(operands, item, first_pages, query, rows, unmasked, L, tall, OVERLAP)
+    state = _attend_rows(operands, item, first_pages, query, rows, unmasked, L, tall)
     rows, index = _prefix_rows(table, read_row(place, AGAIN=True), kv_head, L, T)
     _store_part(state, cache, outputs, index, rows[3], kv_head, L)
 
@@ -216,12 +216,10 @@ def _load_query(operands, rows, L: tl.constexpr):
 
 
 @triton.jit
-def _attend_rows(
-    operands, item, ids, query, rows, unmasked, L: tl.constexpr, T: tl.constexpr, SM90: tl.constexpr
-):
+def _attend_rows(operands, item, ids, query, rows, unmasked, L: tl.constexpr, T: tl.constexpr):
     """The weighted sum, top and total of a tile's rows over the item's keys.
 
-    `ids` are the pages of the first block of those. `SM90` says that the GPU is Hopper or later.
+    `ids` are the pages of the first block of those.
     """
     _, _, _, cache, _, outputs, scale, kv_head = operands
     pages, low, high = _table_row(operands, item), item[5], item[6]
@@ -236,7 +234,7 @@ def _attend_rows(
         q, q_rest = (q * shrink).to(tl.float16), (q_rest * shrink).to(tl.float16)
 
     # Taller tiles have their operands read in place, so the widened rows go back to shared memory.
-    pairs: tl.constexpr = SM90 and L.has_pairs and T.rows < 64 and q.dtype == tl.float16
+    pairs: tl.constexpr = L.has_pairs and T.rows < 64 and q.dtype == tl.float16
     q, q_rest = cached.to_halves(q, pairs), (q_rest,)
     rests = keys + L.dim if operands[4] is None else operands[4]
     first_node = tl.where(item[1] <= T.tree, item[2] - item[1], _NO_TREE)

@@ -42,9 +42,16 @@ def await_inputs(OVERLAP: tl.constexpr):
 
 
 @functools.cache
+def is_hopper_or_later(device: int) -> bool:
+    """`device` is what a tensor's `get_device` gives, which on the CPU is -1."""
+    is_nvidia = device >= 0 and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+@functools.cache
 def _overlap_options(device: int) -> dict[str, bool]:
     # Triton's AMD target refuses `launch_pdl` even when it is false.
-    if torch.version.hip or torch.cuda.get_device_capability(device) < (9, 0):
+    if not is_hopper_or_later(device):
         return {"OVERLAP": False}
     return {"OVERLAP": True, "launch_pdl": True}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from attnreg import AttentionSpec, KVCache
+from attnreg_backends.triton.launch import is_hopper_or_later
 from attnreg_backends.triton.tiling import key_pieces, tile_side
 
 # The half of a narrower tile would not be divided among four warps.
@@ -56,13 +57,15 @@ def layer_of(spec: AttentionSpec, cache: KVCache, rests: torch.Tensor | None = N
     keys, values = cache.keys, cache.values
     strides = (keys.stride(), (keys if rests is None else rests).stride(), values.stride())
     rest = 0 if rests is None else rests.shape[3]
-    return _layer(spec, keys.dtype, keys.shape[1], rest, values.shape[3], strides)
+    widens_pairs = keys.dtype == torch.float8_e4m3fn and is_hopper_or_later(keys.get_device())
+    return _layer(spec, keys.dtype, widens_pairs, keys.shape[1], rest, values.shape[3], strides)
 
 
 @functools.lru_cache(maxsize=256)
 def _layer(
     spec: AttentionSpec,
     dtype: torch.dtype,
+    widens_pairs: bool,
     page_size: int,
     rest: int,
     value_dim: int,
@@ -89,6 +92,6 @@ def _layer(
         torch.finfo(dtype).max if dtype.itemsize == 1 else 0.0,
         page_size,
         is_aligned,
-        is_aligned and is_wide and dtype == torch.float8_e4m3fn,
+        widens_pairs and is_aligned and is_wide,
         *(each[:3] for each in strides),
     )
