@@ -22,6 +22,8 @@ def load_tile(rows, exists, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DTYPE, PAI
     if PAIRS:
         rows = rows.to(tl.pointer_type(tl.int16))
     tile = _load(rows, exists, WIDTH // (1 + PAIRS), BLOCK // (1 + PAIRS))
+    if tile.dtype == tl.float8e5:
+        tile = tile.to(tl.float16)  # Triton's direct way to bfloat16 does not assemble before SM90
     return (_widen(tile, _EVEN), _widen(tile, _ODD)) if PAIRS else (tile.to(DTYPE),)
 
 

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from attnreg import AttentionCall, AttentionExtras, AttentionSpec, Step
+from attnreg_backends.triton.cached import load_tile
 from attnreg_backends.triton.indexer import visible_keys
 from attnreg_backends.triton.launch import await_inputs, launch
 from attnreg_backends.triton.sparse_sizes import MOST_PARTS, Gathering
@@ -113,8 +114,8 @@ def _attend(
         page, offset = tl.load(pages + next_position // PAGE), next_position % PAGE
         next_position = _positions(chosen, start + 2 * G.keys, high, length, G)
 
-        k = _load_cached(key, G.rank, G.rank_block, q.dtype)
-        k_rope = _load_cached(key + G.rank, G.rope, G.rope_block, q.dtype)
+        k = load_tile(key, None, G.rank, G.rank_block, q.dtype, False)[0]
+        k_rope = load_tile(key + G.rank, None, G.rope, G.rope_block, q.dtype, False)[0]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee") * to_log2
         scores = tl.where(start + tl.arange(0, G.keys)[None, :] < high, scores, float("-inf"))
@@ -145,15 +146,6 @@ def _positions(chosen, start, high, length, G: tl.constexpr):
     at = start + tl.arange(0, G.keys)
     position = tl.load(chosen + at, mask=at < high, other=0)
     return tl.maximum(tl.minimum(position, length - 1), 0)
-
-
-@triton.jit
-def _load_cached(rows, WIDTH: tl.constexpr, BLOCK: tl.constexpr, DTYPE: tl.constexpr):
-    column = tl.arange(0, BLOCK)[None, :]
-    tile = tl.load(rows[:, None] + column, mask=column < WIDTH, other=0.0)
-    if tile.dtype == tl.float8e5:
-        tile = tile.to(tl.float16)  # Triton's direct way to bfloat16 does not assemble before SM90
-    return tile.to(DTYPE)
 
 
 @triton.jit(do_not_specialize=["parts"])

@@ -209,7 +209,10 @@ def _copy_packed(
 
 @gluon.jit
 def _store_rows(rows, slots, cache, first, count, kv_head, LAYOUT: gl.constexpr, L: gl.constexpr):
-    """Write up to `_STORED_ROWS` of `count` new tokens' keys and values to the cache."""
+    """Write up to `_STORED_ROWS` of `count` new tokens' keys and values to the cache.
+
+    `write.store_rows` cannot serve here, because in Gluon each range must name its layout.
+    """
     row = gl.arange(0, _STORED_ROWS, gl.SliceLayout(1, LAYOUT))
     token, wanted = first + row, row < count
     slot = gl.load(slots + token, mask=wanted, other=0)
