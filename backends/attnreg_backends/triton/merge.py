@@ -10,8 +10,8 @@ from attnreg_backends.triton.launch import await_inputs, launch
 from attnreg_backends.triton.layer import Layer
 from attnreg_backends.triton.schedule import FIELDS, WorkList, read_row
 
-_ELEMENTS = tl.constexpr(8192)
-_STRIP = tl.constexpr(8)
+_ROW_ELEMENTS, _STRIP_ELEMENTS = tl.constexpr(8192), tl.constexpr(4096)
+_STRIP = tl.constexpr(4)  # a row for each warp
 _COLUMNS = tl.constexpr(128)
 
 
@@ -32,16 +32,15 @@ def merge(table, outputs, rows, L: tl.constexpr, T: tl.constexpr, OVERLAP: tl.co
     tiles, most_parts = tl.load(table + 1), tl.load(table + 3)
     # Single rows suit tiles of many parts, and strips suit many tiles. Rounds of loads decide.
     narrow: tl.constexpr = min(L.value_block, _COLUMNS)
-    deep: tl.constexpr = _ELEMENTS // narrow
-    strip: tl.constexpr = _STRIP if T.slot_rows > _STRIP // 2 else _STRIP // 2
-    shallow: tl.constexpr = max(1, _ELEMENTS // L.value_block // strip)
+    deep: tl.constexpr = _ROW_ELEMENTS // narrow
+    shallow: tl.constexpr = max(1, _STRIP_ELEMENTS // L.value_block // _STRIP)
     units, programs = tiles * L.kv_heads, tl.num_programs(0)
     by_row = tl.cdiv(units * rows * (L.value_block // narrow), programs) + tl.cdiv(most_parts, deep)
-    by_strip = tl.cdiv(units * tl.cdiv(rows, strip), programs) + tl.cdiv(most_parts, shallow)
-    if by_row <= by_strip:
+    by_strip = tl.cdiv(units * tl.cdiv(rows, _STRIP), programs) + tl.cdiv(most_parts, shallow)
+    if by_row < by_strip:
         _merge_strips(table, outputs, tiles, rows, L, T, 1, narrow, deep, OVERLAP)
     else:
-        _merge_strips(table, outputs, tiles, rows, L, T, strip, L.value_block, shallow, OVERLAP)
+        _merge_strips(table, outputs, tiles, rows, L, T, _STRIP, L.value_block, shallow, OVERLAP)
     await_inputs(OVERLAP)  # a program that had no strip has not waited yet
 
 
@@ -76,17 +75,19 @@ def _merge_strips(
         top, total = tl.full((ROWS,), softmax.NOTHING, tl.float32), tl.zeros((ROWS,), tl.float32)
         weighted = tl.full((ROWS, WIDTH), 0, tl.float32)
         for start in range(0, parts, PARTS):
-            part = start + tl.arange(0, PARTS)[:, None]
-            place = softmax.partial_index(first_slot + part, kv_head, in_tile[None, :], L, T)
-            wanted = (part < parts) & is_row[None, :]
+            # Triton spreads the first axis over the warps. With the parts there, their sum would go
+            # through shared memory, and take three times as long.
+            part = start + tl.arange(0, PARTS)[None, :]
+            place = softmax.partial_index(first_slot + part, kv_head, in_tile[:, None], L, T)
+            wanted = (part < parts) & is_row[:, None]
             log_total = tl.load(outputs.log_totals + place, mask=wanted, other=softmax.NOTHING)
             mask = wanted[:, :, None] & (column < L.value_dim)
             results = outputs.partials + place[:, :, None] * L.value_dim + column
             result = tl.load(results, mask=mask, other=0.0)
-            new_top = tl.maximum(top, tl.max(log_total, 0))
-            weights, decay = tl.exp2(log_total - new_top[None, :]), tl.exp2(top - new_top)
-            weighted = weighted * decay[:, None] + tl.sum(result * weights[:, :, None], 0)
-            top, total = new_top, total * decay + tl.sum(weights, 0)
+            new_top = tl.maximum(top, tl.max(log_total, 1))
+            weights, decay = tl.exp2(log_total - new_top[:, None]), tl.exp2(top - new_top)
+            weighted = weighted * decay[:, None] + tl.sum(result * weights[:, :, None], 1)
+            top, total = new_top, total * decay + tl.sum(weights, 1)
 
         factor, joined = softmax.normalise(top, total, outputs.sinks, head)
         index = softmax.output_index(token, head, L)
