@@ -261,5 +261,5 @@ def _list_request(batch, request, cuts, shared, places, R: tl.constexpr, T: tl.c
 @triton.jit
 def _key_at(cut, low, high, T: tl.constexpr):
     """The edge of a block that is nearest to the cut."""
-    blocks = (cut + (T.keys - T.start_cost) // 2) // T.keys
+    blocks = tl.maximum(cut + (T.keys - T.start_cost) // 2, 0) // T.keys
     return tl.minimum(low + blocks * T.keys, high).to(tl.int32)

@@ -239,7 +239,8 @@ def first_visible(position, WINDOW: tl.constexpr, CHUNKED: tl.constexpr):
 @triton.jit
 def read_row(row, AGAIN: tl.constexpr = False):
     """A row's fields. Reading them `AGAIN` after a loop spares it the registers to keep them."""
-    return [tl.load(row + field, volatile=AGAIN) for field in (0, 1, 2, 3, 4, 5, 6, 7)]
+    cache: tl.constexpr = ".ca" if AGAIN else ""  # loads that differ in this are not merged
+    return [tl.load(row + field, cache_modifier=cache) for field in (0, 1, 2, 3, 4, 5, 6, 7)]
 
 
 @triton.jit

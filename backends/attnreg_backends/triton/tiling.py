@@ -139,7 +139,7 @@ def _for_decodes(tiling: Tiling, prefix: Tiling, config: Config, spec: Attention
         longest=config.query_len,
         tree=config.query_len * config.tree_drafts,
         request_tiles=tiles,
-        start_cost=tiling.least_span // 2,
+        start_cost=tiling.least_span * 3 // 4,
         prefetches=tiling.target * spec.cache_heads > config.device.sm_count and not spec.latent,
     )
     # A window moves with each request. A latent's taller tiles would make the whole kernel spill.
