@@ -119,7 +119,7 @@ def _prefetch_rows(rows, WIDTH: tl.constexpr):
 @triton.jit
 def _clear_padding(outputs, padding, L: tl.constexpr):
     """A decode's padding has no items, so the programs take turns to zero its rows."""
-    first, end = padding[0] * (L.kv_heads * L.group), padding[1] * (L.kv_heads * L.group)
+    first, end = softmax.output_index(padding[0], 0, L), softmax.output_index(padding[1], 0, L)
     zeros, column = tl.full((_CLEARED_ROWS, 1), 0, tl.float32), tl.arange(0, L.value_block)
     first += tl.program_id(0) * _CLEARED_ROWS
     for start in range(first, end, tl.num_programs(0) * _CLEARED_ROWS):
