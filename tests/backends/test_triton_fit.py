@@ -60,6 +60,15 @@ def test_other_limits_need_no_other_kernels():
     assert tilings(small, heads(32, 8, 128)) == tilings(large, heads(32, 8, 128))
 
 
+@pytest.mark.parametrize(
+    ("device", "drafts", "rows"), [("h100", 1, 8), ("h100", 2, 16), ("a100", 0, 16)]
+)
+def test_a_decode_has_half_tiles_on_hopper_if_a_request_fits_one(device, drafts, rows):
+    config = Config(device=device, speculative_tokens=drafts)
+    decodes = tilings(config, heads(32, 8, 128)).decodes
+    assert {(each.rows, each.request_tiles) for each in decodes} == {(rows, 1)}
+
+
 def test_interpreting_first_does_not_break_compiling_for_hopper():
     pytest.importorskip("triton", minversion="3.7")
     script = """

@@ -1,16 +1,19 @@
 """The Triton kernels, compiled, under CUDA graphs."""
 
 import pytest
+import torch
 
+import attnreg
 from attnreg import Device, Latent
 from tests.backends.triton_cases import SPECS, heads
-from tests.support.toy import Engine
+from tests.support.toy import Engine, plan_for
 
 CASES = {
     **{name: (spec, "bfloat16") for name, spec in SPECS.items()},
     "llama": (heads(32, 8, 128), "float16"),
     "size-512": (heads(4, 1, 512), "bfloat16"),
     "float32": (heads(9, 3, 64), "float32"),
+    "deepseek-sharded": (heads(8, 8, 192, latent=Latent(512, 64)), "bfloat16"),
     "deepseek": (heads(128, 128, 192, latent=Latent(512, 64)), "bfloat16"),
 }
 
@@ -51,6 +54,28 @@ def test_groups_of_requests_read_their_prefixes_together(drafts, page_size):
         engine.fork(*(("a", number, 1488) if number % 4 else ("b", number, 480)))
     for _ in range(2):
         assert engine.step(dict.fromkeys(engine.history, 1 + drafts), table="rows").key.decode
+
+
+def test_what_follows_a_decode_that_splits_nothing_waits_for_it():
+    def forward(positions, x):
+        out = attnreg.attention(x, x[:, :8], x[:, :8], layer=0)
+        return out.clone(), out
+
+    # Equal requests get a program each, and those leave multiprocessors free for what follows.
+    requests, pages = 15, 512
+    limits = {"max_seqs": 16, "max_seq_len": 16 * pages, "page_size": 16, "decode_sizes": [16]}
+    options = {"backend": "triton", "dtype": "bfloat16", "mode": "FULL_DECODE_ONLY", **limits}
+    plan = plan_for([heads(32, 8, 128)], device=Device.detect(), **options)
+    cache = attnreg.Cache.allocate(plan, requests * pages)
+    table = torch.arange(requests * pages).view(requests, pages).tolist()
+    batch = attnreg.Batch([1] * requests, [16 * pages - 1] * requests, page_table=table)
+    inputs = {"x": attnreg.TokenInput(torch.bfloat16, (32, 128))}
+    with attnreg.Runner(plan, forward, cache, inputs=inputs) as runner:
+        for _ in range(5):
+            x = torch.randn(requests, 32, 128, dtype=torch.bfloat16, device=cache.kv[0].keys.device)
+            copy, out = runner.run(batch, x=x)
+            assert out.any()
+            assert torch.equal(copy, out)
 
 
 def test_every_tiling_is_built_at_start_up_and_is_right(monkeypatch):

@@ -233,16 +233,18 @@ def _attend_rows(operands, item, ids, query, rows, unmasked, L: tl.constexpr, T:
         shrink, scale = (1 / largest)[:, None], scale * largest
         q, q_rest = (q * shrink).to(tl.float16), (q_rest * shrink).to(tl.float16)
 
-    # Taller tiles have their operands read in place, so the widened rows go back to shared memory.
-    pairs: tl.constexpr = L.has_pairs and T.rows < 64 and q.dtype == tl.float16
+    # Tall tiles have their operands read in place, so the widened rows go back to shared memory.
+    pairs: tl.constexpr = L.has_pairs and not T.is_tall and q.dtype == tl.float16
     q, q_rest = cached.to_halves(q, pairs), (q_rest,)
     rests = keys + L.dim if operands[4] is None else operands[4]
     first_node = tl.where(item[1] <= T.tree, item[2] - item[1], _NO_TREE)
     tile = (q, q_rest, rows, first_node, outputs, scale, keys, rests, values, pages, kv_head)
-    top, total = tl.full((T.rows,), softmax.NOTHING, tl.float32), tl.full((T.rows,), 0, tl.float32)
+    top = tl.full((T.rows,), softmax.NOTHING, tl.float32)
+    # A short tile's keys are spread over the warps, which would have to meet for each block's sum.
+    total = tl.full((T.rows,) if T.is_tall else (T.rows, T.keys), 0, tl.float32)
     state = (cached.to_halves(tl.full((T.rows, L.value_block), 0, tl.float32), pairs), top, total)
-    if T.rows >= 64:
-        # Tall tiles are bound by arithmetic, so blocks that every row sees skip the mask.
+    if T.is_tall:
+        # Blocks that every row sees skip the mask.
         if L.window:
             edge = low + tl.cdiv(tl.maximum(unmasked[0] - low, 0), T.keys) * T.keys
             edge = tl.minimum(edge, high)
@@ -252,7 +254,7 @@ def _attend_rows(operands, item, ids, query, rows, unmasked, L: tl.constexpr, T:
         state = _accumulate(state, tile, ids, low, edge, L, T, False)
         low, ids = edge, _pages_of(pages, edge, high, L, T)
     weighted, top, total = _accumulate(state, tile, ids, low, high, L, T, True)
-    return cached.to_whole(weighted), top, total
+    return cached.to_whole(weighted), top, total if T.is_tall else tl.sum(total, 1)
 
 
 @triton.jit

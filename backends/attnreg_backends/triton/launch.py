@@ -33,11 +33,21 @@ def launch(kernel: Any, programs: int, first: torch.Tensor, *args: Any, **option
 def await_inputs(OVERLAP: tl.constexpr):
     """Wait for the last kernel, which may still be running, and then let the next one start.
 
-    Every program must call it before it stores. Where the last kernel is known to call it too, all
-    that is older than that kernel is complete, and may be read first to hide the latency.
+    Every program must call it before it stores. Where the last kernel is known to let this one
+    start only so, all that is older is complete, and may be read first to hide the latency.
     """
     if OVERLAP:
         gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def start_next(OVERLAP: tl.constexpr):
+    """Let the next kernel start now, while even the one before this may still be running.
+
+    One program at least must still `await_inputs`, or this kernel could end before that one does.
+    """
+    if OVERLAP:
         gdc_launch_dependents()
 
 

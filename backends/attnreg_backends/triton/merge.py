@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from attnreg_backends.triton import softmax
-from attnreg_backends.triton.launch import await_inputs, launch
+from attnreg_backends.triton.launch import await_inputs, launch, start_next
 from attnreg_backends.triton.layer import Layer
 from attnreg_backends.triton.schedule import FIELDS, WorkList, read_row
 
@@ -29,6 +29,10 @@ def merge(table, outputs, rows, L: tl.constexpr, T: tl.constexpr, OVERLAP: tl.co
 
     The work list is older than the attention kernel, so it is read while that still runs.
     """
+    # Many steps split nothing, so the next kernel starts at once, in the room that idle programs
+    # leave. Started so early, tall tiles would crowd onto the few idle multiprocessors.
+    if not T.is_tall:
+        start_next(OVERLAP)
     tiles, most_parts = tl.load(table + 1), tl.load(table + 3)
     # Single rows suit tiles of many parts, and strips suit many tiles. Rounds of loads decide.
     narrow: tl.constexpr = min(L.value_block, _COLUMNS)
@@ -41,7 +45,8 @@ def merge(table, outputs, rows, L: tl.constexpr, T: tl.constexpr, OVERLAP: tl.co
         _merge_strips(table, outputs, tiles, rows, L, T, 1, narrow, deep, OVERLAP)
     else:
         _merge_strips(table, outputs, tiles, rows, L, T, _STRIP, L.value_block, shallow, OVERLAP)
-    await_inputs(OVERLAP)  # a program that had no strip has not waited yet
+    if tl.program_id(0) == 0:  # it may have had no strip
+        await_inputs(OVERLAP)
 
 
 @triton.jit

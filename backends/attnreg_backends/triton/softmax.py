@@ -65,12 +65,19 @@ def seen_by_all(first_position, last_position, high, L: tl.constexpr):
 
 @triton.jit
 def weigh(scores, to_log2, top, total, HEADROOM: tl.constexpr = 0):
-    """A block's weights, the factor for what was summed before it, and the new top and total."""
+    """A block's weights, the factor for what was summed before it, and the new top and total.
+
+    A `total` that is shaped like the scores is kept by column, for the caller to sum at the end.
+    """
     best = tl.max(scores, 1) * to_log2
     new_top = tl.where(best > top + HEADROOM, best, top) if HEADROOM else tl.maximum(top, best)
     weights = tl.exp2(scores * to_log2[:, None] - new_top[:, None])
     decay = tl.exp2(top - new_top)
-    return weights, decay, new_top, total * decay + tl.sum(weights, 1)
+    if len(total.shape) == 2:
+        total = total * decay[:, None] + weights
+    else:
+        total = total * decay + tl.sum(weights, 1)
+    return weights, decay, new_top, total
 
 
 @triton.jit

@@ -16,6 +16,8 @@ MOST_SHARERS = 1024
 
 _ANY_LENGTH = 2**30
 _STAGES = 3
+# Triton pads so few rows for the products, but the rest of an item's work is halved.
+_HALF_TILE = LEAST_DOT // 2
 _SHARED_KIB = {80: 163, 90: 227, 100: 227, 103: 227}
 _LEAST_SHARED_KIB = 99
 _OUTPUT_STAGING = 17 * 1024
@@ -66,6 +68,11 @@ class Tiling:
     fallback: "Tiling | None" = None
     registers: int = 0
     query_stages: int = 1
+
+    @property
+    def is_tall(self) -> bool:
+        """Arithmetic bounds a tall tile, where memory bounds a short one."""
+        return self.rows >= 64
 
     @property
     def slack(self) -> int:
@@ -134,6 +141,7 @@ def _for_decodes(tiling: Tiling, prefix: Tiling, config: Config, spec: Attention
     tiles = -(-rows // tiling.rows)
     tiling = replace(
         tiling,
+        rows=_HALF_TILE if rows <= _HALF_TILE and _is_hopper(config.device) else tiling.rows,
         target=max(1, tiling.target // tiles),
         slot_rows=min(rows, tiling.rows),
         longest=config.query_len,
@@ -240,8 +248,8 @@ class _Fit:
 
     def persistent(self, fallback: Tiling) -> Tiling | None:
         """Tiles for Hopper's own kernel, where it can serve the layer."""
-        is_hopper = (self._device.platform, self._device.capability) == ("cuda", 90)
-        if not (is_hopper and self._is_plain and self.width <= 256 and fallback.rows == 128):
+        can_serve = self._is_plain and self.width <= 256 and fallback.rows == 128
+        if not (can_serve and _is_hopper(self._device)):
             return None
         # The products of wide values take more registers, and so does widening an fp8 cache.
         registers = (224 if self.width <= 128 else 232) - 8 * self._is_fp8
@@ -275,6 +283,10 @@ class _Fit:
 
     def _items(self, programs_per_sm: int) -> int:
         return max(1, self._device.sm_count * programs_per_sm // self._heads)
+
+
+def _is_hopper(device: Device) -> bool:
+    return (device.platform, device.capability) == ("cuda", 90)
 
 
 def shared_bytes(device: Device) -> int:
