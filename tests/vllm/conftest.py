@@ -32,8 +32,12 @@ else:
 
 @pytest.fixture(scope="session", autouse=True)
 def installed(tmp_path_factory):
+    site = tmp_path_factory.mktemp("site")
+    # A reader of the tutorial has installed today's `example`. An empty namesake hides it.
+    (namesake := site / "attnreg_example-0.dist-info").mkdir()
+    (namesake / "METADATA").write_text("Name: attnreg-example\nVersion: 0\n")
     with pytest.MonkeyPatch.context() as patch:
-        install_plugins(patch, tmp_path_factory.mktemp("site"), ENTRY_POINTS)
+        install_plugins(patch, site, ENTRY_POINTS)
         patch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("cache")))
         # vLLM collects several times as it starts and stops, which takes longer than a tiny model.
         patch.setattr(gc, "collect", lambda generation=2: 0)
