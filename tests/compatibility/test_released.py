@@ -9,12 +9,14 @@ from attnreg import Need, Plan, kit
 from attnreg._runner.plan_check import runnable_plan
 from tests.compatibility import contract_1
 from tests.support.toy import FULL, SLIDING, STATE, WIDTH, Engine
+from tests.support.tutorial import hide_the_tutorial_s_plugin
 
 PLANS = Path(__file__).with_name("plans")
 
 
 @pytest.fixture
-def registry():
+def registry(monkeypatch, tmp_path):
+    hide_the_tutorial_s_plugin(monkeypatch, tmp_path)
     registry = attnreg.Registry.discover()
     registry.register(contract_1)
     return registry

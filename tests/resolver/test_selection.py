@@ -8,6 +8,7 @@ from attnreg import AttentionSpec, Device, GraphSupport, NoBackendError, Refusal
 from attnreg._specs.entry_points import LoadFailure
 from tests.support.plugins import make_plugin, registry_of
 from tests.support.toy import FULL, SLIDING, STATE, plan_for
+from tests.support.tutorial import hide_the_tutorial_s_plugin
 
 NEVER, SINGLE, UNIFORM, ALWAYS = GraphSupport
 
@@ -163,7 +164,10 @@ def test_only_candidates_on_a_detected_device_are_asked_whether_they_can_run():
         ("sm80", {}, {"kv_dtype": "e4m3"}, "flashinfer", "triton: an e4m3 cache needs SM89"),
     ],
 )
-def test_a_feature_goes_to_a_backend_that_can_do_it(device, spec, options, served_by, refusal):
+def test_a_feature_goes_to_a_backend_that_can_do_it(
+    monkeypatch, tmp_path, device, spec, options, served_by, refusal
+):
+    hide_the_tutorial_s_plugin(monkeypatch, tmp_path)
     spec = replace(FULL, **{"head_dim": 64, **spec})
     plan = plan_for([spec], device=device, dtype="bf16", page_size=16, **options)
     assert names(plan) == [served_by]

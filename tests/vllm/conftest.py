@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.models import tiny_config, tiny_model
 from tests.support.serving import install_plugins
+from tests.support.tutorial import hide_the_tutorial_s_plugin
 
 ENTRY_POINTS = """
 fused = tests.vllm.plugins:FUSED
@@ -33,10 +34,8 @@ else:
 @pytest.fixture(scope="session", autouse=True)
 def installed(tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
-    # A reader of the tutorial has installed today's `example`. An empty namesake hides it.
-    (namesake := site / "attnreg_example-0.dist-info").mkdir()
-    (namesake / "METADATA").write_text("Name: attnreg-example\nVersion: 0\n")
     with pytest.MonkeyPatch.context() as patch:
+        hide_the_tutorial_s_plugin(patch, site)
         install_plugins(patch, site, ENTRY_POINTS)
         patch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("cache")))
         # vLLM collects several times as it starts and stops, which takes longer than a tiny model.
