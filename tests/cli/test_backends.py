@@ -8,6 +8,7 @@ import pytest
 
 from attnreg import Registry
 from tests.support.cli import run_command
+from tests.support.distributions import hide_the_tutorial_s_plugin, write_distribution
 from tests.support.plugins import make_plugin
 
 
@@ -48,9 +49,9 @@ def install(monkeypatch):
         ("ascend_910b", "ascend_fia reference state"),
     ],
 )
-def test_what_runs_on_a_named_device(reasons, device, running):
+def test_what_runs_on_a_named_device(reasons, monkeypatch, tmp_path, device, running):
+    hide_the_tutorial_s_plugin(monkeypatch, tmp_path)
     found = reasons(f"--device {device}")
-    found.pop("example", None)  # a reader of the tutorial has installed it
     assert [name for name, reason in found.items() if reason is None] == running.split()
 
 
@@ -81,9 +82,7 @@ def test_a_plugin_s_words_stay_text(backends, install):
 
 def test_a_plugin_that_fails_to_load_is_listed(backends, reasons, tmp_path, monkeypatch):
     (tmp_path / "exits_on_import.py").write_text("raise SystemExit('no licence')")
-    (info := tmp_path / "broken-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[attnreg]\nbroken = exits_on_import\n")
+    write_distribution(tmp_path, "broken", "[attnreg]\nbroken = exits_on_import\n")
     monkeypatch.syspath_prepend(tmp_path)
     failure = "broken failed to load from exits_on_import (broken): SystemExit: no licence"
     assert failure in backends()[1]

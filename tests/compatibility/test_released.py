@@ -8,8 +8,8 @@ import attnreg
 from attnreg import Need, Plan, kit
 from attnreg._runner.plan_check import runnable_plan
 from tests.compatibility import contract_1
+from tests.support.distributions import hide_the_tutorial_s_plugin
 from tests.support.toy import FULL, SLIDING, STATE, WIDTH, Engine
-from tests.support.tutorial import hide_the_tutorial_s_plugin
 
 PLANS = Path(__file__).with_name("plans")
 

@@ -7,6 +7,7 @@ from attnreg import GraphSupport, RecordedDriver, Registry, kit
 from attnreg_backends.reference import ReferenceBackend
 from tests.kit import broken
 from tests.kit.broken import ALWAYS, misreading, registry_with
+from tests.support.distributions import write_distribution
 from tests.support.plugins import make_plugin
 
 
@@ -162,9 +163,7 @@ def test_a_plugin_module_must_not_import_its_library(tmp_path, monkeypatch):
         "    return attnreg.BackendInfo(\n"
         "        name='heavy', summary='', contract=1, libraries=['heavy-kernels'])\n"
     )
-    (info := tmp_path / "heavy-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: heavy\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[attnreg]\nheavy = heavy_plugin\n")
+    write_distribution(tmp_path, "heavy", "[attnreg]\nheavy = heavy_plugin\n")
     monkeypatch.syspath_prepend(tmp_path)
     (failure,) = kit.check("heavy", device="cpu", only=["report"]).failures
     assert failure.check == "light_report"

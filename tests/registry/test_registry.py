@@ -5,6 +5,7 @@ import pytest
 
 import attnreg
 from attnreg import PluginError, Registry, hookimpl
+from tests.support.distributions import write_distribution
 from tests.support.plugins import make_plugin
 from tests.support.toy import FULL, plan_for
 
@@ -16,14 +17,11 @@ def install(tmp_path, monkeypatch):
     """Install modules, given as source by entry-point name, and discover afresh."""
 
     def install(**sources):
-        metadata = tmp_path / "outside-1.0.dist-info"
-        metadata.mkdir()
-        (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: outside\nVersion: 1.0\n")
         lines = ["[attnreg]"]
         for name, source in sources.items():
             (tmp_path / f"{tmp_path.name}_{name}.py").write_text(source)
             lines.append(f"{name} = {tmp_path.name}_{name}")
-        (metadata / "entry_points.txt").write_text("\n".join(lines))
+        write_distribution(tmp_path, "outside", "\n".join(lines))
         monkeypatch.syspath_prepend(tmp_path)
         return Registry.discover()
 

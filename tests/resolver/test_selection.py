@@ -6,9 +6,9 @@ import pytest
 import attnreg
 from attnreg import AttentionSpec, Device, GraphSupport, NoBackendError, Refusal, Support
 from attnreg._specs.entry_points import LoadFailure
+from tests.support.distributions import hide_the_tutorial_s_plugin
 from tests.support.plugins import make_plugin, registry_of
 from tests.support.toy import FULL, SLIDING, STATE, plan_for
-from tests.support.tutorial import hide_the_tutorial_s_plugin
 
 NEVER, SINGLE, UNIFORM, ALWAYS = GraphSupport
 

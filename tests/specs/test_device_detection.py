@@ -11,6 +11,7 @@ import attnreg
 from attnreg import Cache, ConfigError, Device, Plan
 from attnreg._graphs import drivers
 from tests.support.cli import run_command
+from tests.support.distributions import write_distribution
 from tests.support.toy import FULL, plan_for
 
 
@@ -90,9 +91,7 @@ def test_an_nvidia_gpu_is_not_taken_for_amds():
 def test_a_device_extension_that_breaks_torchs_import_is_named_with_no_traceback(tmp_path, command):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     (tmp_path / "no_cann.py").write_text("raise ImportError('libhccl.so is missing')")
-    (info := tmp_path / "no_cann-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: no_cann\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = no_cann:load\n")
+    write_distribution(tmp_path, "no_cann", "[torch.backends]\ntorch_npu = no_cann:load\n")
     path = os.pathsep.join([str(tmp_path), *sys.path])
     ran = subprocess.run(
         [sys.executable, "-m", "attnreg", *command.split()],

@@ -16,6 +16,7 @@ from attnreg._graphs.drivers.reads import forbid_host_reads
 from attnreg._metadata import builder
 from attnreg._metadata.derive import TorchDerivation
 from tests.support.cli import run_command
+from tests.support.distributions import write_distribution
 from tests.support.manual import read
 from tests.support.toy import FULL
 
@@ -29,9 +30,7 @@ ON_MTIA = ABACUS.replace('name="abacus",', 'name="abacus", torch_type="mtia",')
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     def install(source):
-        (metadata := tmp_path / "outside-1.0.dist-info").mkdir()
-        (metadata / "METADATA").write_text("Name: outside\nVersion: 1.0\n")
-        (metadata / "entry_points.txt").write_text("[attnreg.platforms]\nabacus = abacus:PLATFORM")
+        write_distribution(tmp_path, "outside", "[attnreg.platforms]\nabacus = abacus:PLATFORM")
         (tmp_path / "abacus.py").write_text(source)
         monkeypatch.syspath_prepend(tmp_path)
 

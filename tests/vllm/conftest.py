@@ -5,9 +5,9 @@ import os
 
 import pytest
 
+from tests.support.distributions import hide_the_tutorial_s_plugin
 from tests.support.models import tiny_config, tiny_model
 from tests.support.serving import install_plugins
-from tests.support.tutorial import hide_the_tutorial_s_plugin
 
 ENTRY_POINTS = """
 fused = tests.vllm.plugins:FUSED
